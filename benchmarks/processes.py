@@ -6,6 +6,7 @@ is charged exactly the time that it ran. A turn can therefore be much shorter th
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import pathlib
@@ -16,6 +17,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
@@ -142,6 +144,19 @@ def run_to_completion(*commands: Command) -> list[Process]:
             for process in remaining:
                 process.run_turn()
     return processes
+
+
+def warm_up_together(processes: Sequence[Process], step_count: int, timeout: float) -> list[Process]:
+    """Runs `processes` at the same time, and returns those that logged `step_count` steps within `timeout` seconds."""
+
+    def warm_up(process: Process) -> bool:
+        with contextlib.suppress(RuntimeError):  # it exited, and its output has the reason
+            while len(process.steps) < step_count and process.seconds < timeout and not process.has_exited:
+                process.run_turn(step_count)
+        return len(process.steps) >= step_count
+
+    with ThreadPoolExecutor(len(processes)) as pool:
+        return list(itertools.compress(processes, list(pool.map(warm_up, processes))))
 
 
 def measure_first_step(command: Command) -> float:

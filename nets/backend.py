@@ -4,7 +4,8 @@ A backend decides how batch normalization, ReLU and convolution are computed on 
 backend computes the same values, up to rounding. Others subclass `Backend` and `FeatureBuffer`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -89,6 +90,11 @@ class Backend:
     def convolve_images(self, images: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
         """Returns the first convolution, which no normalization precedes."""
         return tf.nn.conv2d(images, kernel, stride, padding)
+
+    def split_weights(self, vector: tf.Tensor, shapes: Sequence[tuple[int, ...]]) -> list[tf.Tensor]:
+        """Returns a tensor of each of `shapes` from `vector`, which holds their values one after another."""
+        parts = zip(tf.split(vector, list(map(math.prod, shapes))), shapes, strict=True)
+        return [part if len(shape) == 1 else tf.reshape(part, shape) for part, shape in parts]
 
 
 def to_tensor(features: Any) -> tf.Tensor:

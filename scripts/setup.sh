@@ -8,7 +8,7 @@ base=${BASE_PYTHON:-python3}
 
 packages=(-r requirements.txt)
 if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
-  packages+=('tensorflow[and-cuda]')
+  packages+=('tensorflow[and-cuda]' 'nvidia-cudnn-cu12<9.11')
 fi
 echo "Installing into $PWD/.venv; this takes a few minutes." >&2
 "$base" -m venv .venv

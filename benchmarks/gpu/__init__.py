@@ -1,1 +1,1 @@
-"""The trainer's XLA program beside PyTorch, on a GPU host that has JAX but no TensorFlow."""
+"""The GPU's benchmarks: speed beside the peers, tile tuning, and counts from compiling without a GPU."""

@@ -15,11 +15,12 @@ import tempfile
 import time
 from typing import Any
 
+from benchmarks import processes
 from benchmarks.gpu import speed
-from benchmarks.gpu.runners import ROOT, Runner, wait_until_ready
+from benchmarks.processes import ROOT
 
 _RESULTS_DIRECTORY = ROOT / "benchmarks" / "gpu" / "results"
-_START_TIMEOUT, _TURN_SECONDS, _TURN_COUNT = 420, 0.8, 3
+_START_TIMEOUT, _TURN_COUNT = 420, 3
 
 
 def format_table(results: dict[str, Any]) -> str:
@@ -53,29 +54,30 @@ def _group_cases(cases: list[speed.Case], memory_gb: float) -> list[list[speed.C
     return groups
 
 
-def _measure_speeds(runners: list[Runner], tests: subprocess.Popen[bytes]) -> None:
-    """Starts the runners while `tests` run, and times them after `tests` end."""
-    try:
-        for runner in runners:
-            runner.start_process()
-        wait_until_ready(runners, _START_TIMEOUT)
+def _measure_speeds(runners: list[speed.Runner], tests: subprocess.Popen[bytes]) -> list[dict[str, Any]]:
+    """Starts the runners while `tests` run, and times them after `tests` end. Returns a row for each."""
+    with processes.open_processes(*(runner.command for runner in runners)) as started:
+        rates = {process: list[float]() for process in processes.warm_up_together(started, 4, _START_TIMEOUT)}
         tests.wait()
         for _ in range(_TURN_COUNT):
-            for runner in runners:
-                if runner.is_ready:
-                    runner.measure_speed(_TURN_SECONDS)
-    finally:
-        for runner in runners:
-            runner.kill_process()
+            for process, values in rates.items():  # alone, so that no measured step overlaps another's queued work
+                values += processes.measure_step_rates([process], 1, 1)[0]
+    rows = []
+    for runner, process in zip(runners, started, strict=True):
+        speeds = [round(runner.case.batch * rate) for rate in rates.get(process, ())]
+        row = {"case": str(runner.case), "runner": runner.name, "images_per_second": speeds}
+        if not speeds:
+            rows.append(row | {"error": process.output[-600:]})
+            continue
+        logged = json.loads((runner.directory / "metrics.jsonl").read_text().splitlines()[-2])
+        rows.append(row | {name: logged[name] for name in ("peak_memory_mb", "input_wait_fraction") if name in logged})
+    return rows
 
 
-def _time_warm_start(case: speed.Case, directory: pathlib.Path) -> float | None:
+def _time_warm_start(case: speed.Case, directory: pathlib.Path) -> float:
     """Returns the seconds from the start of the process to its first logged step."""
     runner = speed.create_trainer(case, "warm start", directory, "--backend=cuda", *speed.SGD_FLAGS)
-    runner.start_process()
-    wait_until_ready([runner], 60)
-    runner.kill_process()
-    return runner.first_row_seconds
+    return round(processes.measure_first_step(runner.command), 1)
 
 
 def run_check(arguments: argparse.Namespace, directory: pathlib.Path) -> dict[str, Any]:
@@ -88,11 +90,10 @@ def run_check(arguments: argparse.Namespace, directory: pathlib.Path) -> dict[st
         command = [sys.executable, "-m", "pytest", "-q", "-n6", "--tb=short", "tests/gpu"]
         tests = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
     speed.write_records(sorted(arguments.photos.glob("*.JPEG")), directory)
-    runners: list[Runner] = []
+    rows = []
     for group in _group_cases(cases, 0.85 * int(memory_mb) / 1024):  # the rest is for the tests
-        started = [runner for case in group for runner in speed.list_runners(case, directory, arguments.weights)]
-        _measure_speeds(started, tests)
-        runners += started
+        runners = [runner for case in group for runner in speed.list_runners(case, directory, arguments.weights)]
+        rows += _measure_speeds(runners, tests)
     print(test_output := (directory / "tests.log").read_text(), flush=True)
     return {
         "gpu": gpu_name,
@@ -100,7 +101,7 @@ def run_check(arguments: argparse.Namespace, directory: pathlib.Path) -> dict[st
         "versions": {"driver": driver}
         | {name: importlib.metadata.version(name) for name in ("tensorflow", "triton", "torch", "keras")},
         "tests": {"exit_status": tests.returncode, "summary": test_output.strip().splitlines()[-1]},
-        "speed": [runner.summarize_results() for runner in runners],
+        "speed": rows,
         "warm_start_seconds": {
             str(case): _time_warm_start(case, directory) for case in cases if case in speed.CASES[:2]
         },
@@ -114,11 +115,14 @@ def main() -> None:
     parser.add_argument("--weights", default="hf:timm/densenet121.tv_in1k", help="DenseNet-121, for inference")
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(speed.CASES)), help="indices in speed.CASES")
     parser.add_argument("--table", type=pathlib.Path, help="a results file to print")
+    parser.add_argument("--tune", nargs="+", metavar="MODEL:SIZE:BATCH", help="first tune the tiles for these runs")
     arguments = parser.parse_args()
     if arguments.table:
         return print(format_table(json.loads(arguments.table.read_text())))
     if not (arguments.photos and any(arguments.photos.glob("*.JPEG"))):
         parser.error("--photos must be a directory with *.JPEG files")
+    if arguments.tune:
+        subprocess.run([sys.executable, "-m", "benchmarks.gpu.tune_tiles", *arguments.tune], cwd=ROOT, check=True)
     with tempfile.TemporaryDirectory() as directory:
         results = run_check(arguments, pathlib.Path(directory))
     _RESULTS_DIRECTORY.mkdir(exist_ok=True)

@@ -4,12 +4,13 @@ import io
 import itertools
 import json
 import pathlib
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from PIL import Image
 
-from benchmarks.gpu.runners import Runner
+from benchmarks.processes import Command
 
 SGD_FLAGS = ["--recipe=fast", "--optimizer=nesterov", "--momentum=0.9", "--learning_rate=0.01", "--weight_decay=1e-4"]
 _TORCH_MODES = {"PyTorch, compiled": "reduce-overhead", "PyTorch, eager": False}
@@ -24,6 +25,19 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.task}, {self.model}, {self.size} px, batch {self.batch}"
+
+
+class Runner(NamedTuple):
+    """A program that logs its steps until it is killed, and its peak memory in `directory`/metrics.jsonl."""
+
+    case: Case
+    name: str
+    arguments: list[str]
+    directory: pathlib.Path
+
+    @property
+    def command(self) -> Command:
+        return Command([sys.executable, *self.arguments], turn_seconds=1)
 
 
 CASES = (
@@ -68,7 +82,7 @@ def create_trainer(case: Case, name: str, directory: pathlib.Path, *flags: str) 
     arguments = ["train_image_classifier.py", f"--dataset_name={dataset}", f"--dataset_dir={directory / dataset}"]
     arguments += [f"--train_dir={train_dir}", f"--model_name={case.model}", f"--train_image_size={case.size}"]
     arguments += [f"--batch_size={case.batch}", "--max_number_of_steps=1000000", "--validation_fraction=0"]
-    return Runner(str(case), name, case.batch, [*arguments, "--noprogressive_resizing", *flags], train_dir)
+    return Runner(case, name, [*arguments, "--noprogressive_resizing", *flags], train_dir)
 
 
 def list_runners(case: Case, directory: pathlib.Path, weights: str) -> Iterator[Runner]:
@@ -76,11 +90,10 @@ def list_runners(case: Case, directory: pathlib.Path, weights: str) -> Iterator[
 
     def create_loop(name: str, framework: str, **settings: object) -> Runner:
         run_directory = _get_run_directory(case, name, directory)
+        run_directory.mkdir(parents=True)
         settings |= case._asdict() | {"framework": framework, "metrics_path": str(run_directory / "metrics.jsonl")}
         settings |= {"classes": 10 if case.size == 32 else 1000, "bfloat16": True, "channels_last": True, "xla": True}
-        return Runner(
-            str(case), name, case.batch, ["-m", "benchmarks.gpu.step_loops", json.dumps(settings)], run_directory
-        )
+        return Runner(case, name, ["-m", "benchmarks.gpu.step_loops", json.dumps(settings)], run_directory)
 
     for backend in ("cuda", "xla"):
         if case.task == "training":

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -92,8 +91,8 @@ def main(settings: dict[str, Any]) -> None:
             result = run_step()
             if step % _STEPS_PER_ROW == 0:
                 wait(result)
-                row = {"step": step, "seconds": time.monotonic(), "peak_memory_mb": get_peak_bytes() >> 20}
-                print(json.dumps(row), file=file)
+                print(f"global step {step}", flush=True)
+                print(json.dumps({"peak_memory_mb": get_peak_bytes() >> 20}), file=file)
             if step == _STEPS_PER_ROW and settings["framework"] == "torch":
                 sys.modules["torch"].cuda.empty_cache()  # releases what autotuning reserved
 

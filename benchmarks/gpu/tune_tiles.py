@@ -1,15 +1,16 @@
-"""Times the CUDA backend's convolution kernels at alternative tile sizes. Needs a GPU, PyTorch and Triton.
+"""Times the CUDA backend's convolution kernels at alternative tile sizes, and stores the fastest in the user's cache.
 
-  python -m benchmarks.gpu.tune_tiles densenet121:224:32 densenet_bc_100_12:32:64 > timings.jsonl
+  python -m benchmarks.gpu.tune_tiles densenet121:224:32 densenet_bc_100_12:32:64
 
-Each row has the microseconds that one kind of convolution takes in all the layers of one block, with the launches
-that finalize it. densenet_slim/backends/cuda/tiling.py holds the choices.
+It needs a GPU, PyTorch and Triton. A time covers one kind of convolution in all the layers of one block, with the
+launches that finalize it. A run with new tiles repeats its trial.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
-import json
+import math
 import multiprocessing
 import os
 import sys
@@ -17,14 +18,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import triton
 
 from densenet_slim.backends.cuda.backward_pass import build_backward_program
 from densenet_slim.backends.cuda.block import Block, Layer
 from densenet_slim.backends.cuda.forward_pass import build_forward_program
 from densenet_slim.backends.cuda.kernels import import_kernel
 from densenet_slim.backends.cuda.program import Launch
-from densenet_slim.backends.cuda.tiling import Tiling
+from densenet_slim.backends.cuda.tiling import ConvolutionKind, Tiling, get_default_tiling, write_tuned_tilings
 from densenet_slim.nets.specs import get_spec
+from densenet_slim.utils import gpu
 
 _PROGRAM_COUNTS = (66, 132, 264, 396)
 # By (is_backward, side): rows, columns, depth, warps and stages.
@@ -110,11 +113,10 @@ def _bind_launch(launch: Launch, buffers: dict[str, torch.Tensor]) -> Any:
     return functools.partial(kernel[launch.grid], *pointers, **options)
 
 
-def _time_tiling(lock: Any, task: tuple[Block, bool, int, Tiling]) -> dict[str, Any]:
-    block, is_backward, side, tiling = task
-    tiled = dataclasses.replace(
-        block, tiling_fn=lambda *key: tiling if key[:2] == (is_backward, side) else block.tiling_fn(*key)
-    )
+def _time_tiling(lock: Any, task: tuple[Block, ConvolutionKind, Tiling]) -> float:
+    """Returns the microseconds, or infinity if the kernel cannot run with those tiles."""
+    block, kind, tiling = task
+    is_backward, side, tiled = kind.is_backward, kind.side, dataclasses.replace(block, tuned_tilings=((kind, tiling),))
     program = (build_backward_program if is_backward else build_forward_program)(tiled)
     launches = [
         launch
@@ -122,13 +124,6 @@ def _time_tiling(lock: Any, task: tuple[Block, bool, int, Tiling]) -> dict[str, 
         if dict(pair[0].kernel.constants).get("SIDE") == side
         for launch in pair
     ]
-    row = {
-        "shape": block.image_shape,
-        "outputs": block.layers[0].output_count,
-        "is_backward": is_backward,
-        "side": side,
-        "tiling": tiling,
-    }
     with lock:
         buffers = {}
         for name in {name for launch in launches for name in launch.buffers}:
@@ -150,24 +145,31 @@ def _time_tiling(lock: Any, task: tuple[Block, bool, int, Tiling]) -> dict[str, 
                 graph.replay()
                 event.record()
             torch.cuda.synchronize()
-    except Exception as error:  # such as too little shared memory; Triton's errors share no other base
-        return row | {"error": str(error)[-200:]}
-    return row | {"microseconds": round(1000 * min(a.elapsed_time(b) for a, b in itertools.pairwise(events)), 1)}
+    except triton.TritonError:  # such as too little shared memory
+        return math.inf
+    return round(1000 * min(a.elapsed_time(b) for a, b in itertools.pairwise(events)), 1)
+
+
+def _list_tasks(block: Block) -> Iterator[tuple[Block, ConvolutionKind, Tiling]]:
+    """Yields each kind of convolution in `block` with its default tiling, and then with each candidate."""
+    shapes = dict.fromkeys((layer.side, layer.output_count) for layer in block.layers[:-1])
+    for is_backward, (side, output_count) in itertools.product((False, True), shapes):
+        kind = ConvolutionKind(is_backward, side, block.pixel_count, output_count)
+        yield block, kind, get_default_tiling(kind, block.capability)
+        for candidate, count in itertools.product(_CANDIDATES[kind[:2]], _PROGRAM_COUNTS if is_backward else (0,)):
+            yield block, kind, Tiling(*candidate, count)
 
 
 def main(cases: list[str]) -> None:
-    tasks = [
-        (block, is_backward, side, Tiling(*candidate, program_count))
-        for block in itertools.chain(*map(list_blocks, cases))
-        for (is_backward, side), candidates in _CANDIDATES.items()
-        if any(layer.side == side and layer.output_count for layer in block.layers)
-        for candidate in candidates
-        for program_count in (_PROGRAM_COUNTS if is_backward else (0,))
-    ]
-    context = multiprocessing.get_context("spawn")
+    tasks = [task for case in cases for block in list_blocks(case) for task in _list_tasks(block)]
+    context, times = multiprocessing.get_context("spawn"), collections.defaultdict(list)
     with context.Manager() as manager, context.Pool(os.cpu_count()) as pool:
-        for row in pool.imap_unordered(functools.partial(_time_tiling, manager.Lock()), tasks, len(_PROGRAM_COUNTS)):
-            print(json.dumps(row), flush=True)
+        results = pool.imap(functools.partial(_time_tiling, manager.Lock()), tasks, len(_PROGRAM_COUNTS))
+        for (_, kind, tiling), microseconds in zip(tasks, results, strict=True):
+            times[kind].append((microseconds, tiling))
+    for kind, rows in times.items():
+        print(f"{kind}: {rows[0][0]} us by default, and {min(rows)[0]} us with {min(rows)[1]}")
+    write_tuned_tilings(gpu.describe_devices(), {kind: min(rows)[1] for kind, rows in times.items()})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import threading
 from typing import Literal, NamedTuple
 
 from densenet_slim.nets import specs
-from densenet_slim.utils import build_cache
+from densenet_slim.utils.cache import Cache
 
 TRACE_LOCK = threading.RLock()  # all threads share slim's arg scopes, so one network is traced at a time
 IMAGES = "normalize"  # the name of the first operation's input
@@ -58,6 +58,6 @@ def _load_trace(spec: specs.DenseNetSpec) -> tuple[tuple[Operation, ...], Variab
 
     own_path = pathlib.Path(__file__)
     sources = [*pathlib.Path(specs.__file__).parent.rglob("[!.]*.py"), own_path, own_path.with_name("tracing.py")]
-    rows, shapes = json.loads(build_cache.load_or_build("topology", dataclasses.asdict(spec), sources, build_trace))
+    rows, shapes = json.loads(Cache("topology").load_or_build([dataclasses.asdict(spec)], build_trace, sources))
     operations = (Operation._make(tuple(field) if isinstance(field, list) else field for field in row) for row in rows)
     return tuple(operations), {name: tuple(shape) for name, shape in shapes.items()}

@@ -93,7 +93,7 @@ class Flags(SourceFlags):
 
     precision: str = define(TrainOptions.precision, "Of the computation.", choices=PRECISIONS)
     backend: str = define("auto", "The kernels to compute with; auto suits the hardware.", choices=BACKEND_NAMES)
-    xla: bool | None = define(None, "Compile the whole step. The default is on for a GPU and off for a CPU.")
+    xla: bool | None = define(None, "Compile the whole step. Default: on a GPU, if the run is long enough to gain.")
     memory_efficient: bool = define(False, "Recompute activations for the backward pass instead of storing them.")
     accumulation_steps: int = define(1, "Forward passes whose gradients make one update.", 1, 1024)
     num_clones: int = define(1, "The number of GPUs to use on this machine.", 1, 64)

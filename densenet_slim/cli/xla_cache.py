@@ -1,32 +1,32 @@
 """Keeps the programs that XLA compiles for a GPU in the user's cache, so that a restart does not compile them again."""
 
 import contextlib
-import hashlib
 import importlib.metadata
 import os
-import pathlib
 import re
 import shutil
-import subprocess
 
-from densenet_slim.utils import files
+from densenet_slim.utils import files, gpu
+from densenet_slim.utils.cache import Cache
 
-_MAX_BYTES = 2 << 30
+_CACHE = Cache("xla", max_bytes=2 << 30)
+_MIN_FREE_BYTES = 1 << 30
 
 
 def enable_xla_cache() -> None:
-    """Sets XLA's flags, before TensorFlow is imported. Does nothing without a GPU, or if the cache is not writable."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
+    """Sets XLA's flags, before TensorFlow is imported.
+
+    XLA stops at an entry that is empty or that it cannot write. So this deletes empty entries, and does nothing
+    unless there is a GPU, and the cache is writable and has _MIN_FREE_BYTES.
+    """
+    if not (devices := gpu.describe_devices()):
         return
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    gpus = subprocess.run(query, capture_output=True, text=True).stdout
-    # XLA's own key omits all of these.
-    key = [gpus, importlib.metadata.version("tensorflow"), *map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "XLA_FLAGS"))]
-    root = pathlib.Path(files.get_cache_directory("xla"))
-    directory = root / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    key = [devices, importlib.metadata.version("tensorflow"), os.environ.get("XLA_FLAGS")]  # XLA's own key omits these
+    directory = _CACHE.directory / files.compute_digest(key)
     with contextlib.suppress(OSError):
         directory.mkdir(parents=True, exist_ok=True)
-        files.evict_oldest_files(root.glob("*/*"), _MAX_BYTES, os.path.getsize)
-    if os.access(directory, os.W_OK) and not re.search("['\"]", str(directory)):
-        flags = f"--tf_xla_persistent_cache_directory='{directory}' --tf_xla_persistent_cache_device_types=GPU"
-        os.environ["TF_XLA_FLAGS"] = f"{flags} {os.environ.get('TF_XLA_FLAGS', '')}"
+        _CACHE.evict_entries()
+        is_usable = os.access(directory, os.W_OK) and shutil.disk_usage(directory).free >= _MIN_FREE_BYTES
+        if is_usable and not re.search("['\"]", str(directory)):
+            flags = f"--tf_xla_persistent_cache_directory='{directory}' --tf_xla_persistent_cache_device_types=GPU"
+            os.environ["TF_XLA_FLAGS"] = f"{flags} {os.environ.get('TF_XLA_FLAGS', '')}"

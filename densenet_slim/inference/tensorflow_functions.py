@@ -26,8 +26,7 @@ def build_checkpoint_functions(
             executor = GpuExecutor(checkpoint, dtype, backend)
         functions: tuple[BatchFunction, BatchFunction] = executor.compute_logits, executor.compute_features
     else:
-        jit_compile = backend == "xla" or (on_gpu and backend == "auto")
-        functions = build_tensorflow_functions(folding.fold_checkpoint(checkpoint), dtype, jit_compile)
+        functions = build_tensorflow_functions(folding.fold_checkpoint(checkpoint), dtype, backend == "xla")
     return gpu.disable_tf32()(functions[0]), gpu.disable_tf32()(functions[1])
 
 

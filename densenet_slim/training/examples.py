@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -11,15 +12,18 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import class_mapping
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.data import factory, pixel_cache
+from densenet_slim.data import factory
 from densenet_slim.data.dataset import Dataset
 from densenet_slim.data.identity import IdentitySet
 from densenet_slim.data.options import SourceOptions
 from densenet_slim.transforms import transform
 from densenet_slim.utils import files, hardware, tf_data_options
+from densenet_slim.utils.cache import Cache
 
 MAX_CACHED_SIDE = 128
 MAX_CACHED_BYTES = 4 << 30
+MIN_STORED_IMAGES = 5000  # fewer are decoded while the training step is traced
+_PIXEL_CACHE = Cache("pixels", max_bytes=2 << 30)
 _DECODE_CHUNK_SIZE = 256
 
 
@@ -77,15 +81,18 @@ class JoinedSplits:
         thread, which reads them from the user's cache or else decodes them.
         """
         shards = [shard for part in self.parts for shard in part.data_sources]
-        key = pixel_cache.compute_key(shards, [self.fingerprint, self.channels, tf.__version__])
+        status, shape = files.stat_files(shards), (self.example_count, *(self.image_size or ()), self.channels)
+        key = [*shards, status.tobytes(), self.fingerprint, self.channels, tf.__version__]
+        is_local, fits = (status[:, 0] >= 0).all(), math.prod(shape) <= _PIXEL_CACHE.max_bytes // 2
+        is_stored = is_local and fits and self.example_count >= MIN_STORED_IMAGES
 
         def load_pixels() -> tf.Tensor:
             with tf.device("CPU:0"):
-                if key and (stored := pixel_cache.read_pixels(key)) is not None:
-                    return tf.constant(stored)
+                if is_stored and (content := _PIXEL_CACHE.read(key)):
+                    return tf.constant(np.frombuffer(content, np.uint8).reshape(shape))
                 decoded = self._decode_images()
-            if key:
-                pixel_cache.write_pixels(key, np.asarray(memoryview(decoded)))
+            if is_stored:
+                _PIXEL_CACHE.write(key, bytes(memoryview(decoded)))
             return decoded
 
         return ThreadPoolExecutor(1).submit(load_pixels)

@@ -86,10 +86,8 @@ class TrainingLoop:
 
     def _train_at_one_size(self) -> None:
         plan, options, transform = self.plan, self.plan.options, self.plan.card.transform
-        size_multiple = 4 if plan.card.spec.default_image_size <= 64 else 32
-        size, resize_step = schedules.compute_image_size(
-            plan.recipe, self.step, plan.total_steps, transform.size, size_multiple
-        )
+        remaining_stages = (stage for stage in plan.resizing_stages if self.step < stage[1])
+        size, resize_step = next(remaining_stages, (transform.size, None))
         settings = plan.augmentation, size, plan.global_batch, options.seed, plan.compute.jit_compile
         can_gather = plan.compute.jit_compile or not plan.cluster.on_gpu  # uint8 images, on the step's device
         pipeline = InputPipeline(plan.train, transform, *settings, allows_resident_images=can_gather)

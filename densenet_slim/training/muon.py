@@ -1,14 +1,18 @@
 """Muon (Jordan et al., 2024) on kernels of fixed norm. Kernels of similar shape are orthogonalized as a batch."""
 
 import collections
+import itertools
 import math
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
+from densenet_slim.nets.backend import Backend
 from densenet_slim.training.state import ParameterGroup
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 4
+_MAX_STACKS = 3  # each takes about 25 kernel launches on a GPU
 
 
 def orthogonalize(matrices: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -22,25 +26,45 @@ def orthogonalize(matrices: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def compute_next_values(
-    group: ParameterGroup, direction: tf.Tensor, learning_rate: tf.Tensor, dtype: tf.DType
+    group: ParameterGroup, direction: tf.Tensor, learning_rate: tf.Tensor, dtype: tf.DType, is_compiled: bool = False
 ) -> tf.Tensor:
     """Returns the group's flat values after one step along the flat `direction`.
 
     Each kernel is first rescaled to a fixed norm, which is valid only if batch normalization follows it.
     """
-    stacks = collections.defaultdict(list)
-    for index, shape in enumerate(group.shapes.values()):
-        stacks[shape[-1], math.prod(shape[:-1]).bit_length()].append(index)
-    kernels, directions = tf.split(group.values.read_value(), group.sizes), tf.split(direction, group.sizes)
-    for (columns, _), indices in stacks.items():
-        sizes = [group.sizes[index] for index in indices]
-        current, updates = (_stack_kernels([parts[i] for i in indices], columns) for parts in (kernels, directions))
-        rescaled = tf.math.l2_normalize(current, [1, 2]) * math.sqrt(columns)
+    shapes = [(math.prod(shape[:-1]), shape[-1]) for shape in group.shapes.values()]
+    kernels, directions = (Backend().split_weights(flat, shapes) for flat in (group.values.read_value(), direction))
+    for indices in _assign_stacks(shapes):
+        current, updates = (_stack_matrices([parts[i] for i in indices]) for parts in (kernels, directions))
+        rescaled = tf.math.l2_normalize(current, [1, 2]) * [[[math.sqrt(shapes[i][1])]] for i in indices]
         updated = rescaled - learning_rate * orthogonalize(updates, dtype)
-        pieces = tf.split(tf.reshape(updated, [-1]), [length for size in sizes for length in (size, max(sizes) - size)])
-        for index, piece in zip(indices, pieces[::2], strict=True):
-            kernels[index] = piece
+        if is_compiled:  # or XLA would compute each slice in a kernel of its own
+            updated = xla.optimization_barrier(updated)[0]
+        for position, index in enumerate(indices):
+            rows, columns = shapes[index]
+            kernels[index] = tf.reshape(tf.slice(updated, [position, 0, 0], [1, rows, columns]), [-1])
     return tf.concat(kernels, 0)
+
+
+def _assign_stacks(shapes: list[tuple[int, int]]) -> list[list[int]]:
+    """Partitions the indices of the matrix `shapes` into at most _MAX_STACKS lists, with little padding."""
+
+    def count_products(indices: list[int]) -> int:
+        rows, columns = map(max, zip(*(shapes[index] for index in indices), strict=True))
+        return len(indices) * rows * columns**2
+
+    def count_added_products(pair: tuple[list[int], list[int]]) -> int:
+        return count_products(pair[0] + pair[1]) - count_products(pair[0]) - count_products(pair[1])
+
+    by_size = collections.defaultdict(list)
+    for index, (rows, columns) in enumerate(shapes):
+        by_size[rows.bit_length(), columns].append(index)
+    stacks = list(by_size.values())
+    while len(stacks) > _MAX_STACKS:
+        first, second = min(itertools.combinations(stacks, 2), key=count_added_products)
+        stacks.remove(second)
+        first += second
+    return stacks
 
 
 def apply_cpu_kernel(
@@ -58,8 +82,7 @@ def apply_cpu_kernel(
     velocity.assign(next_velocity)
 
 
-def _stack_kernels(parts: list[tf.Tensor], columns: int) -> tf.Tensor:
-    """Stacks flat kernels as [N, rows, columns], and pads the shorter ones with rows of zeros."""
-    max_size = max(part.shape[0] for part in parts)
-    padded = [piece for part in parts for piece in (part, tf.zeros(max_size - part.shape[0]))]
-    return tf.reshape(tf.concat(padded, 0), [len(parts), -1, columns])
+def _stack_matrices(matrices: list[tf.Tensor]) -> tf.Tensor:
+    """Returns [N, rows, columns], with the smaller matrices padded with zeros."""
+    rows, columns = (max(matrix.shape[axis] for matrix in matrices) for axis in (0, 1))
+    return tf.stack([tf.pad(x, [[0, rows - x.shape[0]], [0, columns - x.shape[1]]]) for x in matrices])

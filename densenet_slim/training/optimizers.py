@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from densenet_slim.training import muon
+from densenet_slim.training.backend_selection import ComputeConfig
 from densenet_slim.training.recipes import Recipe
 from densenet_slim.training.state import ParameterGroup
 from densenet_slim.training.variables import KERNELS, NORMS
@@ -35,25 +36,22 @@ def apply_gradient(
     gradient: tf.Tensor,
     learning_rate: tf.Tensor,
     step: tf.Tensor,
-    dtype: tf.DType,
-    uses_cpu_kernels: bool = False,
+    compute: ComputeConfig,
 ) -> None:
-    """Updates `group` and its slots by the flat `gradient`, after `step` completed steps.
-
-    Muon runs in `dtype`, and in float32 as one Numba kernel if the step `uses_cpu_kernels`.
-    """
+    """Updates `group` and its slots by the flat `gradient`, after `step` completed steps."""
     rule, slots = _select_rule(recipe, role), [group.slots[name] for name in get_initial_slots(recipe, role)]
     learning_rate *= 1 if role == KERNELS else recipe.norm_rate if role == NORMS else recipe.head_rate
     common = {"var": group.values.handle, "lr": learning_rate, "grad": gradient}
     first, second = [*(slot.handle for slot in slots), None, None][:2]
     epsilon = recipe.opt_epsilon
-    if rule == "muon" and uses_cpu_kernels and dtype == tf.float32:
+    dtype = tf.bfloat16 if compute.dtype == tf.bfloat16 else tf.float32  # of Muon's matrix products
+    if rule == "muon" and compute.name == "cpu" and dtype == tf.float32:
         muon.apply_cpu_kernel(group, slots[0], gradient, learning_rate, recipe.momentum)
     elif rule == "muon":
         velocity = slots[0] * recipe.momentum + gradient
         slots[0].assign(velocity)
         direction = gradient + recipe.momentum * velocity
-        group.values.assign(muon.compute_next_values(group, direction, learning_rate, dtype))
+        group.values.assign(muon.compute_next_values(group, direction, learning_rate, dtype, compute.jit_compile))
     elif rule == "sgd":
         ops.ResourceApplyGradientDescent(var=group.values.handle, alpha=learning_rate, delta=gradient)
     elif rule in ("momentum", "nesterov"):

@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from densenet_slim.backends.cuda.trial import Pass
+from densenet_slim.backends.gpu_costs import Workload
 from densenet_slim.checkpoints import class_mapping, loading
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.data import catalog
@@ -19,6 +22,7 @@ from densenet_slim.training import (
     losses,
     preprocessing_config,
     recipes,
+    schedules,
     scopes,
 )
 from densenet_slim.training.backend_selection import ComputeConfig
@@ -29,7 +33,7 @@ from densenet_slim.training.recipes import Recipe
 from densenet_slim.training.resuming import RestoredCheckpoint
 from densenet_slim.training.variables import NetworkVariables, describe_variables
 from densenet_slim.transforms.augmentation import Augmentation
-from densenet_slim.transforms.image_size import to_shape
+from densenet_slim.transforms.image_size import ImageSize, to_shape
 from densenet_slim.utils.errors import UserError
 
 SMALL_SIDE = 64
@@ -58,17 +62,13 @@ class TrainingPlan:
     validation: Examples | None
     steps_per_epoch: float
     total_steps: int | None  # the schedule's length; None for an endless run
+    resizing_stages: list[tuple[ImageSize, int]]  # each reduced image size, and the step at which it ends
     variables: NetworkVariables
+    frozen_names: frozenset[str]  # the variables that are non-trainable or outside --trainable_scopes
     recipe_context: recipes.RecipeContext
     training_set: IdentitySet  # `train`, what the initial weights were trained on, and a fold's carved validation data
     origin: dict[str, Any]  # the stored settings that the run's first command fixed
     initial_weights: InitialWeights | None  # None for random weights and for a resumed run
-
-    @functools.cached_property
-    def frozen_names(self) -> frozenset[str]:
-        """The variables that are non-trainable or outside --trainable_scopes."""
-        frozen_names = scopes.select_frozen_variables(list(self.variables.shapes), self.options.trainable_scopes)
-        return frozen_names | self.variables.constant_names
 
     @property
     def global_batch(self) -> int:
@@ -177,8 +177,26 @@ def create_plan(
     epochs = (total_steps or 0) / steps_per_epoch
     augmentation = preprocessing_config.adjust_augmentation(augmentation, recipe, records, epochs)
     variables = describe_variables(card, options.seed, recipe.weight_decay)
+    frozen_names = scopes.select_frozen_variables(list(variables.shapes), options.trainable_scopes)
+    workload = Workload.from_network(variables.shapes, variables.outputs, recipe.batch_size, is_training=True)
+    jit_compile = backend_selection.should_compile(options, cluster, workload, total_steps)
+    stages = schedules.list_resizing_stages(total_steps, card.transform.size, card.spec)
+    if recipe.progressive_resizing and "progressive_resizing" not in options.overrides:
+        if resumed_card and resumed_card.run:  # whose hardware decided
+            is_resized = resumed_card.run["settings"]["recipe"]["progressive_resizing"]
+        else:
+            is_resized = not cluster.on_gpu or backend_selection.is_resizing_faster(workload, jit_compile, stages, card)
+        recipe = dataclasses.replace(recipe, progressive_resizing=is_resized)
+    stages = stages if recipe.progressive_resizing else []
+    validation_batch = min(recipe.batch_size, math.ceil(len(validation or ()) / cluster.replica_count))
+    passes = [
+        Pass((batch_size, *to_shape(size), card.transform.network_channels), is_training)
+        for size in (card.transform.size, *dict(stages))
+        for batch_size, is_training in ((recipe.batch_size, True), (validation_batch, False))
+        if batch_size
+    ]
     compute = backend_selection.select_backend(
-        options, card.spec, cluster.on_gpu, cluster.replica_count, recipe, card.transform.pixel_count
+        options, cluster, card.spec, recipe, jit_compile, workload, passes, frozen_names
     )
     return TrainingPlan(
         options,
@@ -191,7 +209,9 @@ def create_plan(
         validation,
         steps_per_epoch,
         total_steps,
+        stages,
         variables,
+        frozen_names | variables.constant_names,
         context,
         trained_on.union(train.get_identities()),
         _get_origin(options, source, resumed_card),

@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 
+from densenet_slim.nets.specs import NetworkSpec
 from densenet_slim.training.recipes import Recipe
 from densenet_slim.transforms.image_size import ImageSize, normalize_image_size, to_shape
 
@@ -31,14 +32,12 @@ def compute_learning_rate(
     return tf.cast(rate, tf.float32)
 
 
-def compute_image_size(
-    recipe: Recipe, step: int, total_steps: int | None, size: ImageSize, size_multiple: int
-) -> tuple[ImageSize, int | None]:
-    """Returns the image size after `step` steps, and the step at which it next changes, or None at full `size`."""
-    if recipe.progressive_resizing and total_steps and total_steps >= 300:  # a new size costs seconds of tracing
+def list_resizing_stages(total_steps: int | None, size: ImageSize, spec: NetworkSpec) -> list[tuple[ImageSize, int]]:
+    """Returns each reduced image size of progressive resizing, and the step at which it ends."""
+    stages, multiple = [], 4 if spec.default_image_size <= 64 else 32
+    if total_steps and total_steps >= 300:  # a new size costs seconds of tracing
         for fraction, scale in _RESIZING_STAGES:
-            height, width = (round(side * scale / size_multiple) * size_multiple for side in to_shape(size))
-            end_step, is_reduced = round(fraction * total_steps), height * width < math.prod(to_shape(size))
-            if step < end_step and is_reduced and min(height, width) >= 4 * size_multiple:
-                return normalize_image_size((height, width)), end_step
-    return size, None
+            height, width = (round(side * scale / multiple) * multiple for side in to_shape(size))
+            if height * width < math.prod(to_shape(size)) and min(height, width) >= 4 * multiple:
+                stages.append((normalize_image_size((height, width)), round(fraction * total_steps)))
+    return stages

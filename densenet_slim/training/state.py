@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import storage
 from densenet_slim.checkpoints.model_card import Weights
+from densenet_slim.nets.backend import Backend
 from densenet_slim.training.variables import BIAS, HEAD, KERNELS, MOVING, NORMS
 
 EMA_SLOT = storage.EMA_SUFFIX.lstrip("/")
@@ -36,11 +37,6 @@ class ParameterGroup:
 
         self.values = create_flat_variable("", None)
         self.slots = {slot: create_flat_variable(f"/{slot}", initial_value) for slot, initial_value in slots.items()}
-
-    def split(self, flat: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Splits a vector with the layout of `values` into a tensor for each variable name."""
-        parts = zip(self.shapes.items(), tf.split(flat, self.sizes), strict=True)
-        return {name: tf.reshape(part, shape) if len(shape) != 1 else part for (name, shape), part in parts}
 
 
 class TrainingState:
@@ -85,10 +81,13 @@ class TrainingState:
             vectors[role] = tf.cast(flat, dtype) if role == KERNELS else flat
         return vectors
 
-    def split_weights(self, vectors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor | np.ndarray]:
+    def split_weights(self, vectors: Mapping[str, tf.Tensor], backend: Backend) -> dict[str, tf.Tensor | np.ndarray]:
         """Returns every weight by name, given the result of `read_groups`."""
-        weights = {name: x for role, vector in vectors.items() for name, x in self.groups[role].split(vector).items()}
-        return self.frozen_weights | weights
+        weights = dict(self.frozen_weights)
+        for role, vector in vectors.items():
+            shapes = self.groups[role].shapes
+            weights.update(zip(shapes, backend.split_weights(vector, list(shapes.values())), strict=True))
+        return weights
 
     def to_tensors(self, strategy: tf.distribute.Strategy) -> Weights:
         """Returns the contents of a checkpoint under slim's names, without communicating with other workers."""

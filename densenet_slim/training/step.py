@@ -37,15 +37,17 @@ def build_replica_step(plan: TrainingPlan, state: TrainingState, pipeline: Input
     """Returns `step(batch, stop, resident_images) -> [loss, the mean of stop over the replicas]`."""
     replica_count, xla = plan.cluster.replica_count, plan.compute.jit_compile
 
+    def compute_means(batch: Batch, resident_images: tf.Tensor | None) -> BatchMeans:
+        if resident_images is not None:  # On a GPU, only XLA can gather uint8.
+            batch = batch | {"images": tf.gather(resident_images, batch["indices"])}
+        return _accumulate_gradients(plan, state, pipeline, batch)
+
     # The all-reduce stays outside XLA, so there the step is two programs instead of one.
-    gradients = compile_if(xla and replica_count > 1, lambda batch: _accumulate_gradients(plan, state, pipeline, batch))
+    compute_means = compile_if(xla and replica_count > 1, compute_means)
     update = compile_if(xla and replica_count > 1, lambda means: _apply_update(plan, state, means))
 
     def step(batch: Batch, stop: tf.Tensor, resident_images: tf.Tensor | None = None) -> tf.Tensor:
-        batch = set_batch_size(batch, plan.global_batch // replica_count)
-        means = gradients(
-            batch if resident_images is None else batch | {"images": tf.gather(resident_images, batch["indices"])}
-        )
+        means = compute_means(set_batch_size(batch, plan.global_batch // replica_count), resident_images)
         if replica_count > 1:
             means, stop = tf.distribute.get_replica_context().all_reduce("MEAN", (means, tf.identity(stop)))
         return tf.stack([update(means), stop])
@@ -121,7 +123,7 @@ def _compute_gradients(
     replica = tf.distribute.get_replica_context().replica_id_in_sync_group
     stream = tf.cast(tf.cast(replica, tf.int32) * plan.options.accumulation_steps + microbatch, tf.int64)
     seed = tf.stack([(plan.options.seed << 32) + tf.constant(0, tf.int64), state.step * 2**20 + stream])
-    weights = state.split_weights(vectors)
+    weights = state.split_weights(vectors, compute.backend)
     outputs = functional.apply(plan.card.spec, weights, images, mode, seed, plan.card.num_classes)
 
     def compute_loss(logits: tf.Tensor) -> tf.Tensor:
@@ -161,10 +163,8 @@ def _apply_update(plan: TrainingPlan, state: TrainingState, means: BatchMeans) -
 
     def apply_gradients() -> None:
         rate = schedules.compute_learning_rate(recipe, step, plan.steps_per_epoch, plan.total_steps)
-        matmul_dtype = tf.bfloat16 if plan.compute.dtype == tf.bfloat16 else tf.float32
-        uses_cpu_kernels = plan.compute.name == "cpu"
         for role, group in state.trainable_groups.items():
-            optimizers.apply_gradient(recipe, role, group, gradients[role], rate, step, matmul_dtype, uses_cpu_kernels)
+            optimizers.apply_gradient(recipe, role, group, gradients[role], rate, step, plan.compute)
 
     if plan.compute.dtype == tf.float16:  # a step whose gradients overflow is skipped, and the loss scaled down
         finite = tf.math.is_finite(tf.add_n([tf.reduce_sum(gradient) for gradient in gradients.values()]))
@@ -177,7 +177,7 @@ def _apply_update(plan: TrainingPlan, state: TrainingState, means: BatchMeans) -
     if MOVING in state.groups:  # the first batches outweigh the starting values, so that short runs evaluate well
         decay = tf.minimum(BATCH_NORM_DECAY, completed / (completed + 3))
         _update_moving_average(state.groups[MOVING].values, means[MOVING], decay)
-        loss = tf.where(tf.math.is_finite(tf.reduce_sum(means[MOVING])), loss, float("nan"))
+        loss = tf.where(tf.math.is_finite(tf.reduce_sum(state.groups[MOVING].values)), loss, float("nan"))
     for group in state.groups.values() if recipe.moving_average_decay else ():
         decay = tf.minimum(recipe.moving_average_decay, (1 + completed) / (10 + completed))
         _update_moving_average(group.slots[EMA_SLOT], group.values, decay)

@@ -67,7 +67,8 @@ def train_model(
                 signal_number = loop.run()
         except tf.errors.ResourceExhaustedError as error:
             if "No space left" in error.message:
-                raise UserError(f"the disk of {train_dir} is full. Earlier checkpoints are intact") from None
+                reason = extract_error_message(error.message)[:300]  # names the file, which can be in XLA's cache
+                raise UserError(f"the disk is full: {reason}. Earlier checkpoints are intact") from None
             raise memory.create_memory_error(loop.plan, "the device refused an allocation") from None
         except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
             if not os.environ.get("TF_CONFIG"):

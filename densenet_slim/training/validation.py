@@ -103,7 +103,7 @@ class Validator:
     def _compute_replica_logits(self, pixels: tf.Tensor) -> tf.Tensor:
         card, compute = self._plan.card, self._plan.compute
         pixels = set_batch_size(pixels, self._batch_size)
-        weights = self._state.split_weights(self._state.read_groups(compute.dtype, averages=True))
+        weights = self._state.split_weights(self._state.read_groups(compute.dtype, averages=True), compute.backend)
         images = compute.compile_pixel_function(lambda x: tf.cast(card.transform.normalize(x), compute.dtype))(pixels)
         mode = functional.Mode(backend=compute.backend)
         return functional.apply(card.spec, weights, images, mode, num_classes=card.num_classes).logits

@@ -31,14 +31,6 @@ def get_cache_directory(kind: str) -> str:
     return os.path.join(root, "densenet-slim", kind)
 
 
-def evict_oldest_files(paths: Iterable[pathlib.Path], limit: int, get_cost: Callable[[pathlib.Path], int]) -> None:
-    """Deletes the least recently modified of `paths` until the others' total `get_cost` is at most `limit`."""
-    for path in sorted(paths, key=os.path.getmtime, reverse=True):
-        limit -= get_cost(path)
-        if limit < 0:
-            path.unlink()
-
-
 def compute_digest(parts: Iterable[object]) -> str:
     """Returns a 32-digit hexadecimal hash of a sequence of byte strings and JSON values."""
     hasher = hashlib.sha256()

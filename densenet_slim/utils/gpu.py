@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -62,6 +64,14 @@ def get_compute_capability() -> int:
     details = map(tf.config.experimental.get_device_details, list_gpus())
     major, minor = min((each.get("compute_capability", (0, 0)) for each in details), default=(0, 0))
     return 10 * major + minor
+
+
+def describe_devices() -> str:
+    """Returns the names and driver versions of the machine's GPUs, and which are visible. Imports no TensorFlow."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
+        return ""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout + os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
 
 def get_peak_memory() -> int:

@@ -10,7 +10,7 @@ from densenet_slim.backends.cpu.backend import CpuBackend
 from densenet_slim.backends.cuda.backend import CudaBackend
 from densenet_slim.backends.xla import XlaBackend
 from densenet_slim.nets import functional
-from densenet_slim.nets.backend import Backend
+from densenet_slim.nets.backend import Backend, BatchNorm
 from densenet_slim.nets.specs import get_spec
 from densenet_slim.training.variables import create_random_weights
 from densenet_slim.utils import hardware
@@ -118,8 +118,24 @@ def test_the_cuda_backend_matches_the_reference_in_tritons_interpreter():
     assert_results_match(actual, compute_reference_results("densenet_10_5"))
 
 
-@pytest.mark.parametrize("backend", [name for name in BACKENDS if name.startswith("cpu")])
-def test_dropout_gradients_on_the_cpu_kernels_match_tensorflows(backend):
+@pytest.mark.parametrize("shape", [(2, 7, 10, 3), (1, 8, 5, 4)])
+def test_the_xla_backends_max_pool_and_its_gradient_match_tensorflows(shape):
+    random = np.random.default_rng(0)
+    norm = BatchNorm(tf.ones(shape[3]), tf.zeros(shape[3]), 1e-5)
+
+    @tf.function(autograph=False)
+    def compute(backend, x):
+        pooled = backend.create_buffer(x).max_pool(norm)
+        return {"pooled": pooled, "gradient": tf.gradients(tf.sin(pooled), x)[0]}
+
+    images = tf.constant(random.normal(size=shape), tf.float32)
+    assert_results_match(compute(XlaBackend(is_compiled=False), images), compute(Backend(), images))
+
+
+@pytest.mark.parametrize(
+    "backend", [*(name for name in BACKENDS if name.startswith("cpu")), "xla, recomputed, not compiled"]
+)
+def test_dropout_gradients_match_tensorflows(backend):
     assert_results_match(compute_dropout_results(backend), compute_dropout_results("tensorflow"))
 
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from densenet_slim.nets.backend import Backend
 from densenet_slim.training import muon
 from densenet_slim.training.state import ParameterGroup
 
@@ -49,8 +50,10 @@ def test_the_kernel_matches_the_reference_at_any_shape_scale_and_condition(shape
 
     expected_velocity = 0.75 * velocity.astype(float) + flat_gradient
     np.testing.assert_allclose(group.slots["Muon"].numpy(), expected_velocity, atol=1e-6 * scale)
-    directions = group.split(flat_gradient + 0.75 * expected_velocity)
-    for name, actual in group.split(group.values.read_value()).items():
+    directions = dict(
+        zip(kernels, Backend().split_weights(flat_gradient + 0.75 * expected_velocity, shapes), strict=True)
+    )
+    for name, actual in zip(kernels, Backend().split_weights(group.values.read_value(), shapes), strict=True):
         rescaled = kernels[name] / np.linalg.norm(kernels[name]) * actual.shape[1] ** 0.5
         expected = rescaled - 0.5 * compute_reference_update(directions[name].numpy())
         np.testing.assert_allclose(actual, expected, atol=1e-4)

@@ -11,20 +11,22 @@ if __name__ == "__main__":
     import tensorflow as tf
 
     from densenet_slim.backends.cuda.backend import CudaBackend
-    from densenet_slim.backends.cuda.self_check import compute_errors, compute_results
+    from densenet_slim.backends.cuda.trial import Pass, Trial, build_pass, compute_errors
     from densenet_slim.backends.xla import XlaBackend
     from densenet_slim.nets.backend import Backend
     from densenet_slim.nets.specs import get_spec
     from densenet_slim.utils import gpu
 
     spec, cuda = dataclasses.replace(get_spec(sys.argv[1]), blocks=(3, 2)), CudaBackend(gpu.get_compute_capability())
+    case = Pass((16, 44, 44, 3), is_training=True)
+    trial = Trial(spec, "float32", (case,), (), cuda, None)
     with tf.device("CPU:0"):
-        expected = compute_results(Backend(), spec, tf.float32, jit_compile=False)
-    cases = {"tensorflow float32": Backend(), "xla float32": XlaBackend(), "xla bfloat16": XlaBackend()}
-    cases |= {"cuda bfloat16": cuda, "cuda float16": cuda}
+        expected = build_pass(trial, case, Backend(), "float32", jit_compile=False)()
+    backends = {"tensorflow float32": Backend(), "xla float32": XlaBackend(), "xla bfloat16": XlaBackend()}
+    backends |= {"cuda bfloat16": cuda, "cuda float16": cuda}
     with gpu.disable_tf32():
         results = {
-            name: compute_results(each, spec, tf.as_dtype(name.split()[1]), each != Backend())
-            for name, each in cases.items()
+            name: build_pass(trial, case, each, name.split()[1], jit_compile=each != Backend())()
+            for name, each in backends.items()
         }
     print(json.dumps({name: compute_errors(actual, expected) for name, actual in results.items()}))

@@ -13,7 +13,7 @@ from densenet_slim.backends.cuda.kernels import import_kernel
 
 
 def call_program(program, inputs, capability):
-    """Replaces `custom_call.call_program`, in float32."""
+    """Replaces `custom_call.call_program`, in float32 or float16."""
     import tensorflow as tf
 
     def run_program(*arrays):

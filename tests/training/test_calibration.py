@@ -13,7 +13,8 @@ from densenet_slim.evaluation import fitting
 from densenet_slim.evaluation.examples import decode_images
 from densenet_slim.inference import postprocessing
 from densenet_slim.inference.predictor import open_predictor
-from densenet_slim.training import calibration, input_pipeline, memory, recipes, schedules, trainer
+from densenet_slim.nets.specs import DENSENET121
+from densenet_slim.training import calibration, input_pipeline, memory, schedules, trainer
 from densenet_slim.training.distribution import Cluster
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import encode_image, run_convert, write_file
@@ -111,10 +112,8 @@ def test_a_target_needs_two_classes(color_records):
 
 
 def test_both_sides_are_resized_progressively():
-    recipe = recipes.Recipe(progressive_resizing=True)
-    sizes = [schedules.compute_image_size(recipe, step, 300, (320, 256), 32)[0] for step in (0, 105, 210)]
-    assert sizes == [(160, 128), (256, 192), (320, 256)]
-    assert schedules.compute_image_size(recipe, 0, 300, (512, 128), 32) == ((512, 128), None)
+    assert schedules.list_resizing_stages(300, (320, 256), DENSENET121) == [((160, 128), 105), ((256, 192), 210)]
+    assert schedules.list_resizing_stages(300, (512, 128), DENSENET121) == []
 
 
 def test_memory_follows_both_sides(color_records):

@@ -9,7 +9,7 @@ from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import get_spec
-from densenet_slim.training import input_pipeline, recipes, schedules, scopes, step, trainer, variables
+from densenet_slim.training import input_pipeline, scopes, step, trainer, variables
 from densenet_slim.training.distribution import Cluster
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils.errors import UserError
@@ -22,7 +22,7 @@ from tests.helpers.data import (  # noqa: F401
     write_file,
     write_records,
 )
-from tests.helpers.training import (
+from tests.helpers.training import create_plan, (
     TINY,
     assert_close,
     make_images,
@@ -189,9 +189,7 @@ def test_multi_label_training_fits_thresholds_on_validation(tmp_path):
 def test_progressive_resizing_is_not_cut_short_by_early_stopping(color_records, tmp_path):
     settings = {"max_number_of_steps": 300, "train_image_size": 32, "validation_fraction": 0.1}
     assert run_training(color_records, tmp_path, early_stopping_patience=1, **settings)["global_step"] > 210
-    recipe = recipes.Recipe(progressive_resizing=True)
-    sizes = [schedules.compute_image_size(recipe, step, 300, 32, 4) for step in (104, 105, 210)]
-    assert sizes == [(16, 105), (24, 210), (32, None)]
+    assert create_plan(color_records, **settings).resizing_stages == [(16, 105), (24, 210)]
 
 
 @pytest.mark.slow

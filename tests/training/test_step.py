@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from densenet_slim.nets import nets_factory
+from densenet_slim.nets.backend import Backend
 from densenet_slim.training import (
     input_pipeline,
     losses,
@@ -21,6 +22,7 @@ from densenet_slim.training import (
     step,
     trainer,
 )
+from densenet_slim.training.backend_selection import ComputeConfig
 from densenet_slim.training.distribution import Cluster
 from densenet_slim.training.recipes import Recipe
 from densenet_slim.training.state import ParameterGroup
@@ -55,7 +57,9 @@ def test_optimizers_match_slim(name):
     group = ParameterGroup(["w"], {"w": start}, optimizers.get_initial_slots(recipe, KERNELS))
     for index, gradient in enumerate(map(tf.constant, gradients)):
         expected.apply_gradients([(gradient, variable)])
-        optimizers.apply_gradient(recipe, KERNELS, group, gradient, tf.constant(0.1), tf.constant(index), tf.float32)
+        optimizers.apply_gradient(
+            recipe, KERNELS, group, gradient, tf.constant(0.1), tf.constant(index), ComputeConfig()
+        )
     np.testing.assert_allclose(group.values.numpy(), variable.numpy(), rtol=1e-5)
 
 
@@ -87,11 +91,19 @@ def test_the_papers_recipes():
 
 def test_muon_follows_the_singular_vectors_of_each_kernel():
     random = np.random.default_rng(0)
-    shapes = {"a": (1, 1, 20, 4), "b": (3, 3, 3, 4), "c": (1, 1, 17, 4), "d": (1, 1, 3, 8)}
+    shapes = {
+        "a": (1, 1, 20, 4),
+        "b": (3, 3, 3, 4),
+        "c": (1, 1, 17, 4),
+        "d": (1, 1, 3, 8),
+        "e": (3, 3, 9, 5),
+        "f": (1, 1, 9, 6),
+    }
     kernels, directions = ({k: np.float32(random.normal(size=v)) for k, v in shapes.items()} for _ in range(2))
     group = ParameterGroup(list(shapes), kernels, {})
     flat = np.concatenate([direction.ravel() for direction in directions.values()])
-    for name, new in group.split(muon.compute_next_values(group, flat, 0.1, tf.float32)).items():
+    results = Backend().split_weights(muon.compute_next_values(group, flat, 0.1, tf.float32), list(shapes.values()))
+    for name, new in zip(shapes, results, strict=True):
         columns = shapes[name][-1]
         moved = (kernels[name] / np.linalg.norm(kernels[name]) * columns**0.5 - new.numpy()).reshape(-1, columns) / 0.1
         left, _, right = np.linalg.svd(directions[name].reshape(-1, columns), full_matrices=False)
@@ -183,7 +195,7 @@ def test_other_backends_take_the_same_steps(color_records, default_backend_tenso
 @pytest.mark.slow
 def test_the_gpus_program_learns_in_half_precision(color_records, tmp_path, precision):
     settings = {"precision": precision, "num_epochs": 8, "validation_fraction": 0.25}
-    actual = run_xla_training(color_records, tmp_path, on_gpu=True, **settings)
+    actual = run_xla_training(color_records, tmp_path, on_gpu=True, xla=True, **settings)
     assert read_metrics(tmp_path)[-1]["validation_accuracy"] == 1
     assert {value.dtype.name for value in actual.values() if value.ndim} == {"float32"}
 

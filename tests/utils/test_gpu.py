@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from densenet_slim.cli import xla_cache
 from densenet_slim.utils import gpu
+from densenet_slim.utils.cache import Cache
 from densenet_slim.utils.errors import UserError
 
 
@@ -37,7 +38,7 @@ def test_tf32_is_restored_when_the_last_context_ends():
 
 def test_the_xla_cache_is_keyed_by_gpu_and_bounded(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)})
-    monkeypatch.setattr(xla_cache, "_MAX_BYTES", 150)
+    monkeypatch.setattr(xla_cache, "_CACHE", Cache("xla", max_bytes=150))
     for age, name in enumerate(["H100", "A100"]):
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {name}\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
@@ -48,3 +49,6 @@ def test_the_xla_cache_is_keyed_by_gpu_and_bounded(monkeypatch, tmp_path):
     assert len(list(tmp_path.rglob("*.pb"))) == 2
     xla_cache.enable_xla_cache()
     assert list(tmp_path.rglob("*.pb")) == [entry]
+    entry.write_bytes(b"")  # as after a power failure, which XLA would stop at
+    xla_cache.enable_xla_cache()
+    assert not entry.exists()

@@ -16,7 +16,8 @@ from collections.abc import Callable
 import llvmlite
 from llvmlite import binding
 
-from densenet_slim.utils import build_cache, hardware
+from densenet_slim.utils import hardware
+from densenet_slim.utils.cache import Cache
 
 _FEATURES = {"float32": "avx2", "bfloat16": "avx512bf16"}
 _LOAD_LOCK = threading.Lock()
@@ -57,7 +58,7 @@ def _load_object_code(precision: str, target: list[str]) -> bytes:
     sources = [*pathlib.Path(__file__).parent.glob("[!.]*.py"), pathlib.Path(hardware.__file__)]
     with _LOAD_LOCK:
         if precision not in _object_code:
-            _object_code[precision] = build_cache.load_or_build("kernels", key, sources, lambda: _compile(precision))
+            _object_code[precision] = Cache("kernels").load_or_build(key, lambda: _compile(precision), sources)
         return _object_code[precision]
 
 

@@ -16,6 +16,7 @@ from densenet_slim.backends.cuda.block import Block, Layer, pad_channels
 from densenet_slim.backends.cuda.custom_call import call_program
 from densenet_slim.backends.cuda.forward_pass import build_forward_program
 from densenet_slim.backends.cuda.program import Program
+from densenet_slim.backends.cuda.tiling import TunedTilings
 from densenet_slim.nets.backend import Backend, BatchNorm, FeatureBuffer, Features, to_tensor
 
 _NO_POOL, _AVERAGE_POOL, _MAX_POOL = 1, 2, 3  # the sides of their windows
@@ -28,10 +29,12 @@ class CudaBackend(Backend):
     Attributes:
         capability: The compute capability to compile for, such as 90.
         call_program: Adds a program to the graph.
+        tuned_tilings: Replace the default tile sizes.
     """
 
     capability: int
     call_program: Callable[[Program, Mapping[str, tf.Tensor], int], dict[str, tf.Tensor]] = call_program
+    tuned_tilings: TunedTilings = ()
 
     def create_buffer(self, first: Features, reserved_channels: int = 0) -> FeatureBuffer:
         return _BlockBuffer(to_tensor(first), self)
@@ -87,7 +90,14 @@ class _BlockBuffer(FeatureBuffer):
     def _run_block(self, last_norm: BatchNorm, window: int) -> tf.Tensor:
         self._add_layer(last_norm, window)
         *image_shape, input_channels = self._images.shape
-        block = Block(tuple(image_shape), input_channels, tuple(self.layers), self.dtype.name, self._backend.capability)
+        block = Block(
+            tuple(image_shape),
+            input_channels,
+            tuple(self.layers),
+            self.dtype.name,
+            self._backend.capability,
+            self._backend.tuned_tilings,
+        )
         affine = tf.concat([part for norm in self._norms for part in (norm.gamma, norm.beta)], 0)
         kernels = tf.concat(self._kernels or [tf.zeros([1], self.dtype)], 0)
         moments = [part for norm in self._norms for part in norm.fixed_moments or [tf.zeros_like(norm.gamma)] * 2]

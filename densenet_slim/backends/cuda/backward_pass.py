@@ -43,7 +43,7 @@ class _BackwardBuilder(ProgramBuilder):
         self.program.add_launch(
             "backward.backpropagate_pool",
             (chunk_count, split_count),
-            [self.block.norm_offsets[index]],
+            {"norm_offset": self.block.norm_offsets[index]},
             [self.features, "output", "argmax", "coefficients", "moments"],
             [
                 f"{self.features}_gradient",
@@ -71,7 +71,7 @@ class _BackwardBuilder(ProgramBuilder):
             self.program.add_launch(
                 "backward.backpropagate_convolution",
                 (chunk_count, split_count),
-                [layer.channel_count, block.norm_offsets[index], block.kernel_offsets[index], part * split_count],
+                self.get_layer_arguments(index) | {"first_sum": part * split_count},
                 [source.name, f"map_gradient{index + 1}", "kernels", "coefficients", "moments"],
                 [f"{source.name}_gradient", sums, partials],
                 FIRST_OUTPUT=first_output,
@@ -91,8 +91,8 @@ class _BackwardBuilder(ProgramBuilder):
         row_splits = min(divide_up(_FINALIZE_PROGRAMS, map_chunks), divide_up(self.pixels, _FINALIZE_ROWS))
         kernel_size = block.kernel_offsets[index + 1] - block.kernel_offsets[index]
         program_count = row_splits * map_chunks + divide_up(layer.channel_count, _FINALIZE_COLUMNS)
-        arguments = [layer.channel_count, block.norm_offsets[index], layer.is_fixed, source.statistics_offset]
-        arguments += [sum_count, row_splits, kernel_size, split_count, block.kernel_offsets[index]]
+        arguments = self.get_layer_arguments(index) | {"sum_count": sum_count, "row_splits": row_splits}
+        arguments |= {"kernel_size": kernel_size, "split_count": split_count}
         partials = f"kernel_partials{index}" if kernel_size else f"sums{index}"
         self.program.add_launch(
             "backward.finalize_gradients",

@@ -4,11 +4,10 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from densenet_slim.backends.cuda.program import Program
-from densenet_slim.backends.cuda.tiling import Tiling, choose_tiling
+from densenet_slim.backends.cuda.tiling import ConvolutionKind, Tiling, TunedTilings, get_default_tiling
 
 FLOAT = "float32"
 MAX_BUFFER_SIZE = 2**31 - 2**20  # indices are 32-bit
@@ -34,7 +33,7 @@ class Block:
     layers: tuple[Layer, ...]
     dtype: str
     capability: int  # the GPU's compute capability, such as 90
-    tiling_fn: Callable[..., Tiling] = choose_tiling
+    tuned_tilings: TunedTilings = ()
 
     @property
     def pixel_count(self) -> int:
@@ -118,6 +117,16 @@ class ProgramBuilder:
     def add_image(self, name: str, stride: int) -> str:
         return self.program.add_buffer(name, self.block.dtype, self.pixels * stride)
 
+    def get_layer_arguments(self, index: int) -> dict[str, int]:
+        """Returns the integers that locate the weights and the statistics of layer `index`."""
+        return {
+            "channel_count": self.block.layers[index].channel_count,
+            "is_fixed": self.block.layers[index].is_fixed,
+            "norm_offset": self.block.norm_offsets[index],
+            "kernel_offset": self.block.kernel_offsets[index],
+            "statistics_offset": self.sources[index].statistics_offset,
+        }
+
     def get_pool_constants(self) -> dict[str, int]:
         block = self.block
         return {
@@ -146,4 +155,5 @@ class ProgramBuilder:
         }
 
     def choose_tiling(self, is_backward: bool, layer: Layer) -> Tiling:
-        return self.block.tiling_fn(is_backward, layer.side, self.pixels, layer.output_count, self.block.capability)
+        kind = ConvolutionKind(is_backward, layer.side, self.pixels, layer.output_count)
+        return dict(self.block.tuned_tilings).get(kind) or get_default_tiling(kind, self.block.capability)

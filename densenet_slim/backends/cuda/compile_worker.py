@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from densenet_slim.backends.cuda.kernels import import_kernel
 
+_PTX_VERSION = 80  # the oldest with wgmma; a driver refuses a version that is newer than itself
 _POINTER_TYPES = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int8": "*i8", "int32": "*i32"}
 
 
@@ -21,7 +22,8 @@ def compile_kernel(spec: list[Any], capability: int) -> dict[str, Any]:
     signature = dict(zip(kernel.arg_names, pointers + ["constexpr"] * len(constant_items), strict=True))
     alignments = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
     source = triton.compiler.ASTSource(kernel, signature, dict(constant_items), alignments)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": warp_count})
+    options = {"num_warps": warp_count} | ({"ptx_version": _PTX_VERSION} if capability <= 90 else {})
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     ptx = re.sub(r"//.*|\.loc\s.*|\.file\s.*|\$L__tmp\d+:", "", compiled.asm["ptx"].partition(".section")[0])
     ptx = "\n".join(" ".join(words) for line in ptx.splitlines() if (words := line.split()))
     return {"name": compiled.metadata.name, "ptx": ptx + "\n", "shared_bytes": compiled.metadata.shared}

@@ -1,6 +1,5 @@
 """Compiles kernels in subprocesses, since Triton's LLVM clashes with TensorFlow's, and keeps them in the cache."""
 
-import contextlib
 import functools
 import importlib.metadata
 import json
@@ -9,16 +8,16 @@ import pathlib
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
-
-import tensorflow as tf
+from typing import NamedTuple
 
 from densenet_slim.backends.cuda.program import KernelSpec
 from densenet_slim.utils import files, hardware
+from densenet_slim.utils.cache import Cache
 
 _DIRECTORY = pathlib.Path(__file__).parent
+_CACHE = Cache("cuda")
 
 
 class CompiledKernel(NamedTuple):
@@ -40,27 +39,17 @@ def compile_kernels(specs: Iterable[KernelSpec], capability: int) -> dict[Kernel
         return dict(zip(distinct, pool.map(_load_kernel, distinct, [capability] * len(distinct)), strict=True))
 
 
-def load_or_compute(key: list[Any], compute: Callable[[], Any]) -> Any:
-    """Returns `compute()`, a JSON value, which the cache keeps for `key` until this package or Triton changes."""
-    directory = files.get_cache_directory("cuda")
-    filename = files.compute_digest([_compute_source_digest(), *key]) + ".json"
-    with contextlib.suppress(OSError, ValueError):  # absent or corrupt
-        return json.loads(pathlib.Path(directory, filename).read_bytes())
-    value = compute()
-    with contextlib.suppress(OSError, tf.errors.OpError), files.write_atomically(directory) as staging_directory:
-        pathlib.Path(staging_directory, filename).write_text(json.dumps(value))
-    return value
-
-
 @functools.cache
-def _compute_source_digest() -> str:
+def compute_source_digest() -> str:
+    """Returns a digest of the CUDA backend's source and of Triton's version."""
     sources = [path.read_bytes() for path in sorted(_DIRECTORY.rglob("*.py"))]
     return files.compute_digest([importlib.metadata.version("triton"), *sources])
 
 
 @functools.cache
 def _load_kernel(spec: KernelSpec, capability: int) -> CompiledKernel:
-    return CompiledKernel(**load_or_compute([spec, capability], lambda: json.loads(_run_worker(spec, capability))))
+    key = [compute_source_digest(), spec, capability]
+    return CompiledKernel(**json.loads(_CACHE.load_or_build(key, lambda: _run_worker(spec, capability).encode())))
 
 
 def _run_worker(spec: KernelSpec, capability: int) -> str:

@@ -37,7 +37,7 @@ class _ForwardBuilder(ProgramBuilder):
                 program.add_launch(
                     "forward.normalize_and_pool",
                     grid,
-                    [block.norm_offsets[index]],
+                    {"norm_offset": block.norm_offsets[index]},
                     [self.features, "coefficients"],
                     ["output", "argmax"],
                     OUTPUT_PIXELS=pixel_count,
@@ -67,7 +67,7 @@ class _ForwardBuilder(ProgramBuilder):
             self.program.add_launch(
                 "forward.copy_input",
                 (divide_up(self.pixels, _INPUT_ROWS), divide_up(self.stride, _INPUT_COLUMNS)),
-                [],
+                {},
                 [images],
                 [features, partials],
                 PIXELS=self.pixels,
@@ -82,9 +82,13 @@ class _ForwardBuilder(ProgramBuilder):
 
     def _add_coefficients(self, index: int, tile_size: int) -> None:
         layer, source = self.block.layers[index], self.sources[index]
-        arguments = [layer.channel_count, layer.channel_count - source.new_channel_count, layer.is_fixed]
-        arguments += [self.block.norm_offsets[index], source.statistics_offset, source.stride]
-        arguments += [self.pixels, tile_size, pad_channels(source.new_channel_count)]
+        arguments = self.get_layer_arguments(index) | {
+            "first_new": layer.channel_count - source.new_channel_count,
+            "stride": source.stride,
+            "pixel_count": self.pixels,
+            "tile_size": tile_size,
+            "partial_stride": pad_channels(source.new_channel_count),
+        }
         self.program.add_launch(
             "forward.compute_coefficients",
             (divide_up(layer.channel_count, _COEFFICIENT_COLUMNS),),
@@ -111,7 +115,7 @@ class _ForwardBuilder(ProgramBuilder):
         self.program.add_launch(
             "forward.convolve",
             (divide_up(self.pixels, tile_size), divide_up(layer.output_count, columns)),
-            [layer.channel_count, block.kernel_offsets[index], block.norm_offsets[index], first_output],
+            self.get_layer_arguments(index) | {"first_output": first_output},
             [source.name, "kernels", "coefficients"],
             [destination.name, partials],
             STORED_OUTPUTS=destination.stride if layer.is_bottleneck else layer.output_count,

@@ -9,7 +9,7 @@ class KernelSpec(NamedTuple):
 
     name: str
     dtypes: tuple[str, ...]  # of its pointers, after `arguments`
-    constants: tuple[tuple[str, float], ...]
+    constants: tuple[tuple[str, float | str], ...]
     warp_count: int
 
 
@@ -42,14 +42,14 @@ class Program:
         self,
         name: str,
         grid: tuple[int, ...],
-        arguments: list[int],
+        arguments: dict[str, int],
         inputs: list[str],
         outputs: list[str],
         warp_count: int = 4,
         **constants: float,
     ) -> None:
-        """Appends a launch whose pointers are `inputs`, then `outputs`."""
+        """Appends a launch whose pointers are `inputs`, then `outputs`. `arguments` are its integers, by name."""
         buffers = (*inputs, *outputs)
         dtypes = tuple(self.buffers[buffer][0] for buffer in buffers)
-        kernel = KernelSpec(name, dtypes, tuple(constants.items()), warp_count)
-        self.launches.append(Launch(kernel, grid, tuple(map(int, arguments)) or (0,), buffers, tuple(outputs)))
+        kernel = KernelSpec(name, dtypes, (("NAMES", ",".join(arguments)), *constants.items()), warp_count)
+        self.launches.append(Launch(kernel, grid, tuple(map(int, arguments.values())) or (0,), buffers, tuple(outputs)))

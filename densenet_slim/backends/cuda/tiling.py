@@ -1,6 +1,12 @@
-"""The tile sizes of the convolution kernels. benchmarks/gpu/tune_tiles.py measures the alternatives."""
+"""The tile sizes of the convolution kernels. benchmarks/gpu/tune_tiles.py tunes them for a GPU."""
 
+import json
 from typing import NamedTuple
+
+from densenet_slim.utils.cache import Cache
+from densenet_slim.utils.version import __version__
+
+_CACHE = Cache("cuda")
 
 
 class Tiling(NamedTuple):
@@ -23,13 +29,36 @@ class Tiling(NamedTuple):
     program_count: int = 0
 
 
-def choose_tiling(is_backward: bool, side: int, pixel_count: int, output_count: int, capability: int) -> Tiling:
-    """Returns the tiling of a `side` x `side` convolution. Below capability 90, it fits 99 KB of shared memory."""
-    is_large = pixel_count >= 16384
+class ConvolutionKind(NamedTuple):
+    """The convolutions of a block that share a tiling. `side` is the kernel's."""
+
+    is_backward: bool
+    side: int
+    pixel_count: int
+    output_count: int
+
+
+TunedTilings = tuple[tuple[ConvolutionKind, Tiling], ...]
+
+
+def read_tuned_tilings(device: str) -> TunedTilings:
+    """Returns what `write_tuned_tilings` stored for `device`, the result of `gpu.describe_devices`."""
+    rows = json.loads(_CACHE.read([device, __version__]) or "[]")
+    return tuple((ConvolutionKind(*kind), Tiling(*tiling)) for kind, tiling in rows)
+
+
+def write_tuned_tilings(device: str, tilings: dict[ConvolutionKind, Tiling]) -> None:
+    """Adds `tilings` to those that the cache has for `device`."""
+    _CACHE.write([device, __version__], json.dumps([*(dict(read_tuned_tilings(device)) | tilings).items()]).encode())
+
+
+def get_default_tiling(kind: ConvolutionKind, capability: int) -> Tiling:
+    """Returns the tiling that is used without tuning. Below capability 90, it fits 99 KB of shared memory."""
+    is_backward, side, is_large = kind.is_backward, kind.side, kind.pixel_count >= 16384
     if not is_backward:
         if side == 1:
             return Tiling(128, 128, 32, 8) if is_large else Tiling(64, 64, 64, 4, 4)
         return Tiling(128, 32, 32, 8) if is_large else Tiling(64, 32, 64)
     if side == 1:
         return Tiling(64, 64, 128, 4, 3 if capability >= 90 else 2, 264)
-    return Tiling(32, 64, 32, 4, 2, 264 if is_large else 132)
+    return Tiling(32, 64, 32, 8, 2, 264 if is_large else 132)

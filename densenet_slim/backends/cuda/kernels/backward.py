@@ -1,8 +1,9 @@
 """The backward kernels.
 
-Each reader of a buffer adds its part to the buffer's `gradient` as if the statistics were constants, and writes two
-sums for each channel. The terms for the mean and the variance follow from those sums, and are applied once for all
-the readers of a feature map, when the last of them is done.
+`d` is the gradient of a normalization's output, before ReLU. Each reader of a buffer adds `d * scale` to the buffer's
+`gradient`, as if the statistics were constants, and writes the pixel sums of `d` and of `d * (input - mean)`. The
+terms for the mean and the variance follow from those sums. They are applied once for all the readers of a feature
+map, when the last of them is done.
 """
 
 import triton
@@ -27,6 +28,7 @@ def backpropagate_pool(
     moments: tl.tensor,
     gradient: tl.tensor,
     sums: tl.tensor,
+    NAMES: tl.constexpr,
     PIXELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -38,12 +40,21 @@ def backpropagate_pool(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Starts `gradient` with that of `normalize_and_pool`."""
-    offset, split = tl.load(arguments), tl.program_id(1)
+    """Backpropagates through `normalize_and_pool`. The grid is [channel tiles, splits of the pixels].
+
+    Args:
+        features: [PIXELS, STRIDE], the forward input.
+        upstream: [output pixels, STRIDE], the gradient of the forward output.
+        argmax: The forward pass's, if WINDOW is 3.
+        gradient: Output, [PIXELS, STRIDE]: `d * scale`.
+        sums: Output, [splits, 2, STRIDE]: each split's sums of `d` and of `d * (features - mean)`.
+    """
+    norm_offset = load_argument(arguments, NAMES, "norm_offset")
+    split = tl.program_id(1)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     channels = columns[None, :]
-    scale, shift = load_pair(coefficients + offset, channels, CHANNELS)
-    mean = tl.load(moments + offset + channels, channels < CHANNELS, 0.0)
+    scale, shift = load_pair(coefficients + norm_offset, channels, CHANNELS)
+    mean = tl.load(moments + norm_offset + channels, channels < CHANNELS, 0.0)
     STEP: tl.constexpr = 1 if WINDOW == 1 else 2
     plain_sums, centered_sums = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(split * ROWS, PIXELS, tl.num_programs(1) * ROWS):
@@ -83,6 +94,7 @@ def backpropagate_convolution(
     gradient: tl.tensor,
     sums: tl.tensor,
     kernel_partials: tl.tensor,
+    NAMES: tl.constexpr,
     PIXELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -102,18 +114,28 @@ def backpropagate_convolution(
 
     Tiles are [channels, pixels], so that a thread holds few channels' coefficients and sums. The nine taps of a 3x3
     kernel are two products, since a tile's sides are powers of two: the center, and the eight others side by side.
+    The grid is [channel tiles, splits of the pixels].
+
+    Args:
+        source: [PIXELS, STRIDE], the forward input, of which `channel_count` channels are read.
+        upstream: [PIXELS, UPSTREAM_STRIDE], the gradient of the forward output.
+        gradient: [PIXELS, STRIDE]. `d * scale` is written, or added if ACCUMULATE, where
+            `d = conv2d_transpose(upstream, kernel) * (source * scale + shift > 0)`.
+        sums: Output, [rows, 2, STRIDE]. Row `first_sum + split` gets the sums of `d` and of `d * (source - mean)`.
+        kernel_partials: Output, float32 [splits, SIDE, SIDE, channel_count, OUTPUTS]: each split's kernel gradient.
     """
-    channel_count, offset = tl.load(arguments), tl.load(arguments + 1)
-    kernels += load_argument(arguments, 2, KERNEL_ALIGNMENT)
+    channel_count = load_argument(arguments, NAMES, "channel_count")
+    norm_offset = load_argument(arguments, NAMES, "norm_offset")
+    kernels += load_argument(arguments, NAMES, "kernel_offset", KERNEL_ALIGNMENT)
     split = tl.program_id(1)
-    sums += (tl.load(arguments + 3) + split) * 2 * STRIDE
+    sums += (load_argument(arguments, NAMES, "first_sum") + split) * 2 * STRIDE
     kernel_partials += split * channel_count * (SIDE * SIDE * OUTPUTS)
     channels, outputs = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), FIRST_OUTPUT + tl.arange(0, DEPTH)
     is_channel, is_stored = channels < channel_count, channels < round_up_channels(channel_count)
-    scale, shift = load_pair(coefficients + offset, channels, channel_count)
+    scale, shift = load_pair(coefficients + norm_offset, channels, channel_count)
     # This reduction changes no value. Without it, Triton 3.6 gives `source` two layouts and does not prefetch it.
     shift = tl.max(tl.broadcast_to(shift[:, None], [COLUMNS, 2]), 1)
-    mean = tl.load(moments + offset + channels, is_channel, 0.0)
+    mean = tl.load(moments + norm_offset + channels, is_channel, 0.0)
     center_indices = (SIDE * SIDE // 2 * channel_count + channels)[:, None] * OUTPUTS + outputs[None, :]
     center_mask = is_channel[:, None] & (outputs < OUTPUTS)[None, :]
     center, center_gradient = (
@@ -133,6 +155,7 @@ def backpropagate_convolution(
             tl.zeros([COLUMNS, 8 * DEPTH], tl.float32),
         )
     plain_sums, centered_sums = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
+    tl.assume(split * ROWS < PIXELS)  # or the branch that skips the loop makes ptxas serialize wgmma
     for start in tl.range(split * ROWS, PIXELS, tl.num_programs(1) * ROWS, num_stages=STAGES):
         rows = start + tl.arange(0, ROWS)
         is_pixel = rows < PIXELS
@@ -198,6 +221,7 @@ def finalize_gradients(
     affine_gradient: tl.tensor,
     kernel_gradient: tl.tensor,
     map_gradient: tl.tensor,
+    NAMES: tl.constexpr,
     EPSILON: tl.constexpr,
     PIXELS: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -210,16 +234,28 @@ def finalize_gradients(
 ) -> None:
     """Completes one layer's backward pass, with three kinds of program.
 
-    The first write `map_gradient`, that of the newest MAP_CHANNELS that the layer read, which no earlier layer does.
-    The next write gamma's and beta's gradients, and add to the older channels' `corrections`. The rest add up the
-    kernel's gradient.
+    With S and C the totals of `sums`, and unless the layer `is_fixed`, it adds `scale * S / PIXELS` to a channel's
+    bias, and `scale * C / (variance + EPSILON) / PIXELS` to its slope.
+
+    1. `row_splits` programs for each channel tile write `map_gradient` [PIXELS, MAP_STRIDE], which is
+       `gradient - bias - (source - mean) * slope` of the newest MAP_CHANNELS. No earlier layer reads those.
+    2. One program for each channel tile writes `affine_gradient`: `C / sqrt(variance + EPSILON)` and S. It stores
+       the older channels' bias and slope in `corrections`.
+    3. The other programs add the rows of `kernel_partials` [split_count, kernel_size] into `kernel_gradient`.
+
+    Args:
+        source: [PIXELS, STRIDE], the layer's input.
+        gradient: [PIXELS, STRIDE], accumulated by this layer and the later ones.
+        sums: [sum_count, 2, STRIDE], from this layer's backward kernel.
+        statistics: [2, STRIDE] at `statistics_offset`, the batch's mean and variance.
+        corrections: [2, STRIDE] at `statistics_offset`, the bias and slope of the later layers.
     """
-    channel_count, offset, is_fixed = (
-        load_argument(arguments, 0, ALIGNMENT),
-        tl.load(arguments + 1),
-        tl.load(arguments + 2),
-    )
-    statistics_offset, sum_count, row_splits = tl.load(arguments + 3), tl.load(arguments + 4), tl.load(arguments + 5)
+    channel_count = load_argument(arguments, NAMES, "channel_count", ALIGNMENT)
+    norm_offset = load_argument(arguments, NAMES, "norm_offset")
+    is_fixed = load_argument(arguments, NAMES, "is_fixed")
+    statistics_offset = load_argument(arguments, NAMES, "statistics_offset")
+    sum_count = load_argument(arguments, NAMES, "sum_count")
+    row_splits = load_argument(arguments, NAMES, "row_splits")
     MAP_CHUNKS: tl.constexpr = (MAP_STRIDE + COLUMNS - 1) // COLUMNS
     program, first_new = tl.program_id(0), channel_count - MAP_CHANNELS
     map_programs = row_splits * MAP_CHUNKS
@@ -230,8 +266,8 @@ def finalize_gradients(
         )
         channels = tl.where(program < map_programs, first_new, 0) + columns
         is_channel = channels < channel_count
-        scale = tl.load(coefficients + offset + channels, is_channel & (is_fixed == 0), 0.0)
-        variance = tl.load(moments + offset + channel_count + channels, is_channel, 1.0) + EPSILON
+        scale = tl.load(coefficients + norm_offset + channels, is_channel & (is_fixed == 0), 0.0)
+        variance = tl.load(moments + norm_offset + channel_count + channels, is_channel, 1.0) + EPSILON
         mean = tl.load(statistics + statistics_offset + channels, is_channel, 0.0)
         bias, slope = load_pair(corrections + statistics_offset, channels, STRIDE)
         plain_sum, centered_sum = add_rows(sums + channels, is_channel, sum_count, 2 * STRIDE, STRIDE, ROWS // 2)
@@ -255,14 +291,15 @@ def finalize_gradients(
                 tl.store(pointers, result.to(map_gradient.dtype.element_ty), mask)
         else:
             gamma_gradient = centered_sum * tl.rsqrt(variance)
-            store_pair(affine_gradient + offset, channels, channel_count, gamma_gradient, plain_sum, is_channel)
+            store_pair(affine_gradient + norm_offset, channels, channel_count, gamma_gradient, plain_sum, is_channel)
             store_pair(corrections + statistics_offset, channels, STRIDE, bias, slope, channels < first_new)
     else:
-        size, split_count = load_argument(arguments, 6, KERNEL_ALIGNMENT), tl.load(arguments + 7)
+        size = load_argument(arguments, NAMES, "kernel_size", KERNEL_ALIGNMENT)
+        split_count = load_argument(arguments, NAMES, "split_count")
         elements = kernel_program * ROWS + tl.arange(0, ROWS)
         total, _ = add_rows(kernel_partials + elements, elements < size, split_count, size, 0, COLUMNS)
         tl.store(
-            kernel_gradient + tl.load(arguments + 8) + elements,
+            kernel_gradient + load_argument(arguments, NAMES, "kernel_offset") + elements,
             total.to(kernel_gradient.dtype.element_ty),
             elements < size,
         )

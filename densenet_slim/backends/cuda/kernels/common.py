@@ -4,10 +4,17 @@ import triton
 import triton.language as tl
 
 
+@triton.constexpr_function
+def find_index(names: str, name: str) -> int:
+    return names.split(",").index(name)
+
+
 @triton.jit
-def load_argument(arguments: tl.tensor, index: tl.constexpr, MULTIPLE: tl.constexpr = 1) -> tl.tensor:
-    """Returns one of the launch's integers, which the compiler may assume is a multiple of `MULTIPLE`."""
-    return tl.multiple_of(tl.load(arguments + index), MULTIPLE)
+def load_argument(
+    arguments: tl.tensor, NAMES: tl.constexpr, name: tl.constexpr, MULTIPLE: tl.constexpr = 1
+) -> tl.tensor:
+    """Returns the launch's integer `name`, which the compiler may assume is a multiple of `MULTIPLE`."""
+    return tl.multiple_of(tl.load(arguments + find_index(NAMES, name)), MULTIPLE)
 
 
 @triton.jit

@@ -21,7 +21,7 @@ def store_tile_moments(
     channels: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> None:
-    """Writes the mean of the valid rows, and their squared deviations from it, so that large means lose no digits."""
+    """Writes the mean of the valid rows of `values`, and their summed squared deviations, to `partials` [2, STRIDE]."""
     values = values.to(tl.float32)
     mean = tl.sum(tl.where(is_valid[:, None], values, 0.0), 0) / row_count
     deviations = tl.where(is_valid[:, None], values - mean[None, :], 0.0)
@@ -34,6 +34,7 @@ def copy_input(
     images: tl.tensor,
     features: tl.tensor,
     partials: tl.tensor,
+    NAMES: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -43,7 +44,13 @@ def copy_input(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Starts a block's buffer with `images` [PIXELS, CHANNELS], followed by zeros."""
+    """Starts a block's buffer. The grid is [pixel tiles, channel tiles].
+
+    Args:
+        images: [PIXELS, CHANNELS].
+        features: Output if COPY, [PIXELS, STRIDE]: `images`, followed by zeros.
+        partials: Output if MEASURE, [pixel tiles, 2, PARTIAL_STRIDE]: see `store_tile_moments`.
+    """
     tile, first_channel = tl.program_id(0), tl.program_id(1) * COLUMNS
     rows, channels = tile * ROWS + tl.arange(0, ROWS), first_channel + tl.arange(0, COLUMNS)
     is_row = (rows < PIXELS)[:, None]
@@ -65,6 +72,7 @@ def convolve(
     coefficients: tl.tensor,
     destination: tl.tensor,
     partials: tl.tensor,
+    NAMES: tl.constexpr,
     PIXELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -82,15 +90,21 @@ def convolve(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Normalizes and rectifies `source` as it is loaded, and convolves it with a SIDE x SIDE kernel.
+    """Computes `conv2d(relu(source * scale + shift), kernel)` with SAME padding. The grid is [pixel, output] tiles.
 
     A 3x3 kernel loads each pixel three times, not nine: the products with its left and right columns are computed
     unshifted, and then moved by one pixel. So the first and last rows of its tile produce no output.
+
+    Args:
+        source: [PIXELS, SOURCE_STRIDE], of which `channel_count` channels are read.
+        destination: Output, [PIXELS, DESTINATION_STRIDE]. STORED_OUTPUTS channels from `first_output` are written:
+            the OUTPUTS results, and then zeros.
+        partials: Output if MEASURE, [pixel tiles, 2, PARTIAL_STRIDE]: see `store_tile_moments`.
     """
-    channel_count = load_argument(arguments, 0, ALIGNMENT)
-    kernels += load_argument(arguments, 1, KERNEL_ALIGNMENT)
-    coefficients += load_argument(arguments, 2, ALIGNMENT)
-    destination += load_argument(arguments, 3, ALIGNMENT)
+    channel_count = load_argument(arguments, NAMES, "channel_count", ALIGNMENT)
+    kernels += load_argument(arguments, NAMES, "kernel_offset", KERNEL_ALIGNMENT)
+    coefficients += load_argument(arguments, NAMES, "norm_offset", ALIGNMENT)
+    destination += load_argument(arguments, NAMES, "first_output", ALIGNMENT)
     HALO: tl.constexpr = SIDE // 2
     TILE: tl.constexpr = ROWS - 2 * HALO
     tile, local_rows = tl.program_id(0), tl.arange(0, ROWS)
@@ -102,7 +116,10 @@ def convolve(
         tl.zeros([ROWS, COLUMNS], tl.float32),
         tl.zeros([ROWS, COLUMNS], tl.float32),
     )
-    for step in tl.range(SIDE * tl.cdiv(channel_count, DEPTH), num_stages=STAGES):
+    # Provably positive, because a branch that skips the loop makes ptxas serialize wgmma.
+    step_count = SIDE * (tl.maximum((channel_count - 1) // DEPTH, 0) + 1)
+    tl.assume(step_count > 0)
+    for step in tl.range(step_count, num_stages=STAGES):
         channels, dy = step // SIDE * DEPTH + tl.arange(0, DEPTH), step % SIDE - HALO
         is_inside = is_pixel & (y + dy >= 0) & (y + dy < HEIGHT) if SIDE == 3 else is_pixel
         mask = is_inside[:, None] & (channels < round_up_channels(channel_count))[None, :]
@@ -139,17 +156,35 @@ def compute_coefficients(
     statistics: tl.tensor,
     moments: tl.tensor,
     coefficients: tl.tensor,
+    NAMES: tl.constexpr,
     EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Merges the newest map's `partials` into its buffer's `statistics`, and prepares the next normalization."""
-    channel_count, first_new, is_fixed = tl.load(arguments), tl.load(arguments + 1), tl.load(arguments + 2)
-    offset, statistics_offset, stride = tl.load(arguments + 3), tl.load(arguments + 4), tl.load(arguments + 5)
-    pixel_count, tile_size, partial_stride = tl.load(arguments + 6), tl.load(arguments + 7), tl.load(arguments + 8)
+    """Merges the newest map's tile moments, and prepares the next normalization. The grid is [channel tiles].
+
+    With n, m and s a tile's pixel count, mean and summed squared deviations:
+    `mean = sum(n * m) / pixel_count` and `variance = sum(s + n * (m - mean)**2) / pixel_count`.
+
+    Args:
+        partials: [ceil(pixel_count / tile_size), 2, partial_stride], for channels `first_new` to `channel_count`.
+        affine: Gamma and beta.
+        statistics: [2, stride] at `statistics_offset`: the buffer's mean and variance. The new channels are written.
+        moments: Output unless `is_fixed`: `statistics` of the first `channel_count` channels.
+        coefficients: Output unless `is_fixed`.
+    """
+    channel_count = load_argument(arguments, NAMES, "channel_count")
+    first_new = load_argument(arguments, NAMES, "first_new")
+    is_fixed = load_argument(arguments, NAMES, "is_fixed")
+    norm_offset = load_argument(arguments, NAMES, "norm_offset")
+    statistics_offset = load_argument(arguments, NAMES, "statistics_offset")
+    stride = load_argument(arguments, NAMES, "stride")
+    pixel_count = load_argument(arguments, NAMES, "pixel_count")
+    tile_size = load_argument(arguments, NAMES, "tile_size")
+    partial_stride = load_argument(arguments, NAMES, "partial_stride")
     channels = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     is_channel = channels < channel_count
-    gamma, beta = load_pair(affine + offset, channels, channel_count)
+    gamma, beta = load_pair(affine + norm_offset, channels, channel_count)
     mean, variance = load_pair(statistics + statistics_offset, channels, stride)
     if (tl.program_id(0) + 1) * COLUMNS > first_new:
         is_new, columns = is_channel & (channels >= first_new), partials + channels - first_new
@@ -168,8 +203,8 @@ def compute_coefficients(
         store_pair(statistics + statistics_offset, channels, stride, mean, variance, is_new)
     if is_fixed == 0:
         scale = gamma * tl.rsqrt(variance + EPSILON)
-        store_pair(moments + offset, channels, channel_count, mean, variance, is_channel)
-        store_pair(coefficients + offset, channels, channel_count, scale, beta - mean * scale, is_channel)
+        store_pair(moments + norm_offset, channels, channel_count, mean, variance, is_channel)
+        store_pair(coefficients + norm_offset, channels, channel_count, scale, beta - mean * scale, is_channel)
 
 
 @triton.jit
@@ -179,6 +214,7 @@ def normalize_and_pool(
     coefficients: tl.tensor,
     output: tl.tensor,
     argmax: tl.tensor,
+    NAMES: tl.constexpr,
     OUTPUT_PIXELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -190,10 +226,18 @@ def normalize_and_pool(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Normalizes and rectifies. A `WINDOW` of 2 then averages, and one of 3 takes the maximum, both with stride 2."""
+    """Computes `pool(relu(features * scale + shift))`. The grid is [output pixel tiles, channel tiles].
+
+    Args:
+        features: [PIXELS, STRIDE], of which CHANNELS are read.
+        output: Output, [OUTPUT_PIXELS, STRIDE].
+        argmax: Output if WINDOW is 3, int8 of the same shape: 3 * row + column of the maximum in its window.
+        WINDOW: 1 for no pool, 2 for a 2x2 average, 3 for a padded 3x3 maximum. Both pools have stride 2.
+    """
+    norm_offset = load_argument(arguments, NAMES, "norm_offset")
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    scale, shift = load_pair(coefficients + tl.load(arguments), channels, CHANNELS)
+    scale, shift = load_pair(coefficients + norm_offset, channels, CHANNELS)
     STEP: tl.constexpr = 1 if WINDOW == 1 else 2
     image, y, x = rows // (OUTPUT_HEIGHT * OUTPUT_WIDTH), rows // OUTPUT_WIDTH % OUTPUT_HEIGHT, rows % OUTPUT_WIDTH
     mask = (rows < OUTPUT_PIXELS) & (channels < STRIDE)

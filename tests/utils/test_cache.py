@@ -1,11 +1,11 @@
-"""The cache of traced topologies and compiled kernels."""
+"""The checksummed entries of the user's cache."""
 
 import itertools
 import os
 
 import pytest
 
-from densenet_slim.utils import build_cache
+from densenet_slim.utils.cache import Cache
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def source(tmp_path, monkeypatch):
 def load(source):
     """Returns a function of a key, whose result is the index of the build that produced the entry."""
     indices = itertools.count()
-    return lambda key="key": int(build_cache.load_or_build("kind", key, [source], lambda: b"%d" % next(indices)))
+    return lambda key="key": int(Cache("kind").load_or_build([key], lambda: b"%d" % next(indices), [source]))
 
 
 def write_old_source(path, text):
@@ -50,6 +50,24 @@ def test_an_unwritable_cache_builds_every_time(tmp_path, load):
     assert [load(), load()] == [0, 1]
 
 
-def test_the_entry_count_is_bounded(tmp_path, load, monkeypatch):
-    monkeypatch.setattr(build_cache, "_MAX_ENTRIES", 2)
-    assert list(map(load, range(4))) == [0, 1, 2, 3] and len(list(tmp_path.glob("densenet-slim/kind/*"))) == 2
+def test_no_truncation_or_flipped_bit_gives_other_content(source):
+    cache, expected = Cache("kind"), bytes(range(100))
+    cache.write(["key"], expected)
+    [path] = cache.directory.iterdir()
+    stored = path.read_bytes()
+    assert cache.read(["key"]) == expected
+    for index in range(len(stored)):
+        for corrupt in (stored[:index], stored[:index] + bytes([stored[index] ^ 1]) + stored[index + 1 :]):
+            path.write_bytes(corrupt)
+            assert cache.read(["key"]) is None
+
+
+def test_the_least_recently_used_entry_is_evicted(source):
+    cache = Cache("kind", max_bytes=250)
+    for key in ("read", "unread"):
+        cache.write([key], bytes(100))
+    for path in cache.directory.iterdir():
+        os.utime(path, (1, 1))
+    cache.read(["read"])
+    cache.write(["new"], bytes(100))
+    assert [key for key in ("read", "unread", "new") if cache.read([key])] == ["read", "new"]
