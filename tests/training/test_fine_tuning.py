@@ -22,9 +22,10 @@ from tests.helpers.data import (  # noqa: F401
     write_file,
     write_records,
 )
-from tests.helpers.training import create_plan, (
+from tests.helpers.training import (
     TINY,
     assert_close,
+    create_plan,
     make_images,
     make_options,
     read_card,
