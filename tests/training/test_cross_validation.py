@@ -1,5 +1,6 @@
 """--num_folds, and the flags.txt that replays a run."""
 
+import dataclasses
 import csv
 import json
 import signal
@@ -163,6 +164,7 @@ def test_replaying_an_api_run_gives_identical_weights(color_records, tmp_path, m
 @pytest.mark.parametrize("value", [" ", "a b ", "two\nlines", '"quoted"', "é#,=", "\udcff", ""])
 def test_a_flag_file_keeps_any_text(color_records, tmp_path, value):
     write_file(tmp_path / "flags.txt", b"the user's")
-    flag_file.write_flag_file(str(tmp_path), create_plan(color_records, trainable_scopes=value), 0)
+    plan = create_plan(color_records)
+    flag_file.write_flag_file(str(tmp_path), dataclasses.replace(plan, options=dataclasses.replace(plan.options, trainable_scopes=value)), 0)
     assert f"--trainable_scopes={value}" in app.expand_flag_files([f"--flagfile={tmp_path}/flags-replay.txt"])
     assert (tmp_path / "flags.txt").read_text() == "the user's"
