@@ -12,8 +12,9 @@ import numpy as np
 from scipy import special
 
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.evaluation import figures, scores, statistics
+from densenet_slim.evaluation import figures, scores
 from densenet_slim.nets.specs import DenseNetSpec
+from densenet_slim.tasks.scoring import statistics
 from densenet_slim.transforms.transform import Transform
 
 SEPARATION = 1.8  # between the classes' mean scores, in standard deviations

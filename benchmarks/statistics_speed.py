@@ -8,8 +8,9 @@ import time
 import numpy as np
 
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.evaluation import figures, scores, statistics
+from densenet_slim.evaluation import figures, scores
 from densenet_slim.nets.specs import DenseNetSpec
+from densenet_slim.tasks.scoring import statistics
 from densenet_slim.transforms.transform import Transform
 
 _CASES = [(10_000, 10, False), (50_000, 1000, False), (50_000, 14, True), (50_000, 1000, True)]

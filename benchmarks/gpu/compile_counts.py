@@ -27,9 +27,9 @@ from densenet_slim.backends.cuda.program import KernelSpec, Program
 from densenet_slim.backends.xla import XlaBackend
 from densenet_slim.nets.backend import Backend
 from densenet_slim.training import distribution, step, trainer
-from densenet_slim.training.backend_selection import ComputeConfig
-from densenet_slim.training.input_pipeline import InputPipeline
-from densenet_slim.training.options import TrainOptions
+from densenet_slim.training.config.backend_selection import ComputeConfig
+from densenet_slim.training.config.options import TrainOptions
+from densenet_slim.training.inputs.input_pipeline import InputPipeline
 
 _CAPABILITY = 90
 _NETWORKS = (("densenet121", 224, 32), ("densenet_bc_100_12", 32, 64))

@@ -18,14 +18,13 @@ class Flags(Settings):
 
 def main(flags: Flags) -> None:
     """Prints one line per cache entry, and the total size."""
-    from densenet_slim.data import cache
-    from densenet_slim.utils import files, text
+    from densenet_slim.utils import cache_entries, files, text
 
     total_bytes = 0
-    for entry in cache.list_entries():
-        is_removed = flags.clear and cache.remove_entry(entry.path)
+    for entry in cache_entries.list_entries():
+        is_removed = flags.clear and cache_entries.remove_entry(entry.path)
         total_bytes += entry.byte_count if is_removed or not flags.clear else 0
-        is_version_1 = entry.path.parent.name == cache.CONVERTED and not entry.source
+        is_version_1 = entry.path.parent.name == cache_entries.CONVERTED and not entry.source
         status = "deleted" if is_removed else "in use" if entry.is_in_use or flags.clear else ""
         notes = filter(None, [entry.source, "for a run of release 0.2.0" if is_version_1 else "", status])
         print(text.escape_unprintable("  ".join([f"{entry.byte_count / 2**20:10,.1f} MiB", str(entry.path), *notes])))

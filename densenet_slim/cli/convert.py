@@ -68,7 +68,7 @@ class Flags(SourceFlags):
 
 def run(flags: Flags) -> ConversionResult:
     """Converts images to TFRecords in `dataset_dir`, and returns a description of the data set."""
-    from densenet_slim.data.conversion import convert_dataset
+    from densenet_slim.data.conversion.converter import convert_dataset
 
     source = flags.build_source_options()
     values = {"csv": source.csv, "intensity_range": source.intensity_range, "layout": source.layout}

@@ -15,8 +15,8 @@ from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.cli.convert import SourceFlags
 from densenet_slim.cli.settings import Path, define, define_unsupported
 from densenet_slim.inference.options import PRECISIONS
-from densenet_slim.training.options import GEOMETRIES, TrainingResult, TrainOptions
-from densenet_slim.training.recipes import DECAY_TYPES, NAMES, OPTIMIZERS, Recipe
+from densenet_slim.training.config.options import GEOMETRIES, TrainingResult, TrainOptions
+from densenet_slim.training.config.recipes import DECAY_TYPES, NAMES, OPTIMIZERS, Recipe
 from densenet_slim.transforms.image_size import ImageSize
 
 _USE_TF_CONFIG = "describe the workers in TF_CONFIG, as scripts/train_multi_host.sh does; updates are synchronous"

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densenet_slim.data import cache, indexing, records, shard_cache
-from densenet_slim.data.decoder import Decoder
-from densenet_slim.data.index import Index
-from densenet_slim.data.intensity import IntensityRange
+from densenet_slim.data.images.intensity import IntensityRange
 from densenet_slim.data.options import SplitOrigin
-from densenet_slim.utils import files, tf_data_options
+from densenet_slim.data.records import indexing, schema, shard_cache
+from densenet_slim.data.records.decoder import Decoder
+from densenet_slim.data.records.index import Index
+from densenet_slim.utils import cache_entries, files, tf_data_options
 
 _READER_COUNT = 8
 _PARSE_BATCH_SIZE = 32
@@ -54,7 +54,7 @@ class Dataset:
     intensity_range: IntensityRange | None
     input_paths: list[str] = dataclasses.field(repr=False)
     is_scaled_per_image: bool = False
-    lease: cache.Lease | None = dataclasses.field(default=None, repr=False)
+    lease: cache_entries.Lease | None = dataclasses.field(default=None, repr=False)
 
     @property
     def num_samples(self) -> int:
@@ -66,7 +66,7 @@ class Dataset:
 
     @property
     def items_to_descriptions(self) -> dict[str, str]:
-        return dict(records.ITEMS)
+        return dict(schema.ITEMS)
 
     @property
     def labels_to_names(self) -> dict[int, str]:

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from densenet_slim.data import catalog, store_factory
 from densenet_slim.data.dataset import Dataset
-from densenet_slim.data.decoder import Decoder
 from densenet_slim.data.options import PER_IMAGE, SourceOptions, format_intensity_range
+from densenet_slim.data.records.decoder import Decoder
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 

@@ -12,9 +12,11 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageOps
 
-from densenet_slim.data import images, metadata, splitting
-from densenet_slim.data.index import Index
-from densenet_slim.data.sources.source import Source
+from densenet_slim.data import splitting
+from densenet_slim.data.images import decoding
+from densenet_slim.data.manifest import Source
+from densenet_slim.data.records import metadata
+from densenet_slim.data.records.index import Index
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
@@ -56,7 +58,7 @@ def find_rejected_rows(source: Source, rows: np.ndarray) -> list[int]:
     rejected_rows = []
     for row in rows.tolist():
         is_accepted = False
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(*images.DECODER_ERRORS, AttributeError):
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(*decoding.DECODER_ERRORS, AttributeError):
             with Image.open(source.names[row], formats=_FORMATS) as image:
                 ImageOps.exif_transpose(image, in_place=True)
             is_accepted = True

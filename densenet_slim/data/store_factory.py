@@ -5,9 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from densenet_slim.data import catalog, metadata, record_discovery, record_store, tfds_store
+from densenet_slim.data import catalog
 from densenet_slim.data.options import SourceOptions
-from densenet_slim.data.record_store import RecordStore
+from densenet_slim.data.records import metadata, record_discovery, record_store, tfds_store
+from densenet_slim.data.records.record_store import RecordStore
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
@@ -89,9 +90,9 @@ def _locate_store(name: str | None, dataset_dir: str | None, options: SourceOpti
 
 
 def _open_source(path: str, options: SourceOptions) -> RecordStore:
-    from densenet_slim.data import conversion  # the readers and SciPy would delay a usage error
+    from densenet_slim.data.conversion import converter  # the readers and SciPy would delay a usage error
 
-    lease = conversion.convert_into_cache(path, options)
+    lease = converter.convert_into_cache(path, options)
     return dataclasses.replace(record_store.open_converted(lease.directory), source_path=path, lease=lease)
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.data.sources.table_columns import read_table_columns
+from densenet_slim.data.sources.tables.table_columns import read_table_columns
 from densenet_slim.evaluation import scores, summaries
 from densenet_slim.evaluation.options import EvalOptions
-from densenet_slim.evaluation.statistics import Units
 from densenet_slim.inference.postprocessing import compute_log_probabilities, get_thresholds
+from densenet_slim.tasks.scoring.statistics import Units
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 

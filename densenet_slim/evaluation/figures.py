@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from densenet_slim.evaluation import statistics
-from densenet_slim.evaluation.statistics import Estimate, Interval, Units
+from densenet_slim.tasks.scoring import statistics
+from densenet_slim.tasks.scoring.statistics import Estimate, Interval, Units
 
 RECALL_AT = 5
 OPERATING_FIGURES = ("sensitivity", "specificity", "ppv", "npv")

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from densenet_slim.checkpoints.model_card import CROSS_FIT_KEY, FOLD_KEY
-from densenet_slim.evaluation import fitting
 from densenet_slim.evaluation.options import ALL_SPLITS
 from densenet_slim.evaluation.scores import Batch
 from densenet_slim.evaluation.selection import Selection
 from densenet_slim.inference import ensemble
 from densenet_slim.inference.postprocessing import get_thresholds
 from densenet_slim.inference.predictor import Predictor
+from densenet_slim.tasks.scoring import fitting
 
 
 class Scorer:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.evaluation import metrics
 from densenet_slim.evaluation.figures import CLASS_MEANS, RAW_SUFFIX, RECALL_AT, Columns
-from densenet_slim.evaluation.metrics import compute_defined_mean
 from densenet_slim.inference.postprocessing import compute_probabilities, get_thresholds, rank_classes
+from densenet_slim.tasks.scoring import metrics
+from densenet_slim.tasks.scoring.metrics import compute_defined_mean
 
 MAX_STORED_CLASSES = 100  # above this, a single-label model's `probabilities` have no columns
 _F1_COLUMNS = ("precision", "recall", "f1")

@@ -16,8 +16,8 @@ from densenet_slim.data.options import SourceOptions
 from densenet_slim.evaluation import overlap
 from densenet_slim.evaluation.examples import Examples
 from densenet_slim.evaluation.options import ALL_SPLITS, EvalOptions
-from densenet_slim.evaluation.statistics import Units
 from densenet_slim.inference.predictor import Predictor
+from densenet_slim.tasks.scoring.statistics import Units
 from densenet_slim.utils import progress
 from densenet_slim.utils.errors import UserError
 

@@ -7,8 +7,8 @@ from densenet_slim.checkpoints.model_card import POSITIVE_CLASS_KEY, ModelCard
 from densenet_slim.evaluation import figures
 from densenet_slim.evaluation.figures import OPERATING_FIGURES, RAW_SUFFIX
 from densenet_slim.evaluation.scores import Scores
-from densenet_slim.evaluation.statistics import Units
 from densenet_slim.inference.predictor import Predictor
+from densenet_slim.tasks.scoring.statistics import Units
 from densenet_slim.utils.errors import UserError
 
 INTERVALS = "confidence_intervals"

@@ -9,7 +9,7 @@ from typing import IO, Any, TextIO, cast
 
 import numpy as np
 
-from densenet_slim.data import images
+from densenet_slim.data.images import decoding
 from densenet_slim.inference import output_writers
 from densenet_slim.inference.image_files import Batch, predict_files, stack_images
 from densenet_slim.inference.options import ClassifyOptions
@@ -79,7 +79,7 @@ def _list_input_files(arguments: Sequence[str]) -> list[str]:
         raise UserError(f"{text.escape_unprintable(arguments[0])}: no such file or directory")
     paths = []
     for argument in arguments:
-        image_paths = images.find_images([argument]) if os.path.isdir(argument) else [argument]
+        image_paths = decoding.find_images([argument]) if os.path.isdir(argument) else [argument]
         if not image_paths:
             raise UserError(f"{text.escape_unprintable(argument)} contains no images")
         paths += image_paths

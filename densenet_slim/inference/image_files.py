@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.data import images
+from densenet_slim.data.images import decoding
 from densenet_slim.inference.predictor import Predictor
 from densenet_slim.transforms.array_resizing import resize_array
 from densenet_slim.transforms.transform import Transform
@@ -43,7 +43,7 @@ def read_batches(card: ModelCard, sources: Iterable[Source], batch_size: int) ->
         for index, source in batch:
             name = source if isinstance(source, str) else f"images[{index}]"
             try:
-                image = source if isinstance(source, np.ndarray) else images.read_image(source, name, intensity_range)
+                image = source if isinstance(source, np.ndarray) else decoding.read_image(source, name, intensity_range)
                 resized_images.append(resize_array(transform, image))
                 names.append(name)
             except UserError as error:

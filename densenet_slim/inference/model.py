@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.data.images import read_image
-from densenet_slim.data.intensity import IntensityRange
+from densenet_slim.data.images.decoding import read_image
+from densenet_slim.data.images.intensity import IntensityRange
 from densenet_slim.inference import image_files, postprocessing
 from densenet_slim.inference.predictor import Predictor, open_predictor
 from densenet_slim.inference.runtimes import BatchFunction

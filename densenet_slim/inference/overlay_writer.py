@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from densenet_slim.data import images
+from densenet_slim.data.images import decoding
 from densenet_slim.inference import grad_cam, output_writers
 from densenet_slim.inference.image_files import Batch
 from densenet_slim.inference.predictor import Predictor
@@ -36,7 +36,7 @@ class OverlayWriter:
         self._root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
         self._guard = OutputGuard("classify", arguments, _is_released_overlay)
         self._guard.check_location(directory)
-        existing = images.find_images([self._directory]) if os.path.isdir(self._directory) else []
+        existing = decoding.find_images([self._directory]) if os.path.isdir(self._directory) else []
         if foreign := next((path for path in existing if not _OVERLAY_NAME.fullmatch(path)), None):
             raise UserError(
                 f"--grad_cam_dir={directory} contains the image {foreign}, and overlays among images would be read as "
@@ -74,6 +74,6 @@ class OverlayWriter:
 
 def _is_released_overlay(path: str) -> bool:
     with contextlib.suppress(UserError):
-        height, width, channels = images.read_image_shape(files.read_bytes(path), path)
+        height, width, channels = decoding.read_image_shape(files.read_bytes(path), path)
         return height == width >= grad_cam.MIN_IMAGE_SIZE and channels == 3
     return False

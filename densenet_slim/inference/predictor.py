@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
-from densenet_slim.backends.cpu import inference_compiler
-from densenet_slim.backends.cpu.inference_executor import CpuExecutor
+from densenet_slim.backends.cpu.inference import inference_compiler
+from densenet_slim.backends.cpu.inference.inference_executor import CpuExecutor
 from densenet_slim.checkpoints import loading
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.checkpoints.options import LoadOptions

@@ -7,10 +7,11 @@ import numpy as np
 
 from densenet_slim.checkpoints.model_card import CROSS_FIT_KEY, POSITIVE_CLASS_KEY, TARGET_KEY, ModelCard
 from densenet_slim.data.identity import IdentitySet
-from densenet_slim.evaluation import fitting
-from densenet_slim.training import example_selection, logger
-from densenet_slim.training.examples import Examples, JoinedSplits
-from densenet_slim.training.options import TrainOptions
+from densenet_slim.tasks.scoring import fitting
+from densenet_slim.training import logger
+from densenet_slim.training.config.options import TrainOptions
+from densenet_slim.training.inputs import example_selection
+from densenet_slim.training.inputs.examples import Examples, JoinedSplits
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.text import truncate_text
 

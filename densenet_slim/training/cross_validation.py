@@ -18,10 +18,12 @@ from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.evaluation import scores
 from densenet_slim.inference.predictor import create_predictor
-from densenet_slim.training import example_selection, flag_file, logger, resuming, trainer
+from densenet_slim.training import logger, trainer
+from densenet_slim.training.config.options import CrossValidationResult, TrainingResult, TrainOptions
 from densenet_slim.training.distribution import create_cluster
-from densenet_slim.training.examples import Examples
-from densenet_slim.training.options import CrossValidationResult, TrainingResult, TrainOptions
+from densenet_slim.training.inputs import example_selection
+from densenet_slim.training.inputs.examples import Examples
+from densenet_slim.training.run_directory import flag_file, resuming
 from densenet_slim.utils import files, hardware, text
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.outputs import OutputGuard

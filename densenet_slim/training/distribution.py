@@ -6,7 +6,7 @@ import os
 
 import tensorflow as tf
 
-from densenet_slim.training.options import TrainOptions
+from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.utils import gpu
 from densenet_slim.utils.errors import UserError
 

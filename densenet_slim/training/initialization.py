@@ -6,8 +6,9 @@ from densenet_slim.checkpoints import class_mapping
 from densenet_slim.checkpoints.importers import assembly
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, Weights
 from densenet_slim.nets.specs import DenseNetSpec
-from densenet_slim.training import logger, scopes
-from densenet_slim.training.planning import TrainingPlan
+from densenet_slim.training import logger
+from densenet_slim.training.config import scopes
+from densenet_slim.training.config.planning import TrainingPlan
 from densenet_slim.utils.errors import UserError
 
 

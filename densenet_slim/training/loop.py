@@ -15,12 +15,13 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import storage, training_set
 from densenet_slim.checkpoints.model_card import FOLD_KEY, TRAINING_SET_KEY
-from densenet_slim.training import calibration, schedules, step
-from densenet_slim.training.background_writer import BackgroundWriter
-from densenet_slim.training.input_pipeline import InputPipeline
-from densenet_slim.training.planning import TrainingPlan
-from densenet_slim.training.reporting import Reporter
-from densenet_slim.training.resuming import Progress
+from densenet_slim.training import calibration, step
+from densenet_slim.training.config.planning import TrainingPlan
+from densenet_slim.training.inputs.input_pipeline import InputPipeline
+from densenet_slim.training.optimization import schedules
+from densenet_slim.training.run_directory.background_writer import BackgroundWriter
+from densenet_slim.training.run_directory.reporting import Reporter
+from densenet_slim.training.run_directory.resuming import Progress
 from densenet_slim.training.state import TrainingState
 from densenet_slim.training.validation import ValidationScore, Validator
 from densenet_slim.transforms.image_size import format_image_size

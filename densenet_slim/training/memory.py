@@ -4,7 +4,7 @@ import math
 
 import psutil
 
-from densenet_slim.training.planning import TrainingPlan
+from densenet_slim.training.config.planning import TrainingPlan
 from densenet_slim.utils.errors import UserError
 
 _GIB = 1 << 30

@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from densenet_slim.nets import functional
-from densenet_slim.training import losses, optimizers, schedules
-from densenet_slim.training.backend_selection import compile_if
-from densenet_slim.training.input_pipeline import Batch, InputPipeline, set_batch_size
-from densenet_slim.training.planning import TrainingPlan
+from densenet_slim.training import losses
+from densenet_slim.training.config.backend_selection import compile_if
+from densenet_slim.training.config.planning import TrainingPlan
+from densenet_slim.training.inputs.input_pipeline import Batch, InputPipeline, set_batch_size
+from densenet_slim.training.optimization import optimizers, schedules
 from densenet_slim.training.state import EMA_SLOT, TrainingState
 from densenet_slim.training.variables import HEAD, KERNELS, MOVING
 

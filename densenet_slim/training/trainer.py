@@ -12,21 +12,14 @@ from densenet_slim.checkpoints import loading, storage
 from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.inference import ensemble
-from densenet_slim.training import (
-    example_selection,
-    flag_file,
-    initialization,
-    logger,
-    memory,
-    optimizers,
-    planning,
-    reporting,
-    resuming,
-    run_comparison,
-)
+from densenet_slim.training import initialization, logger, memory
+from densenet_slim.training.config import planning
+from densenet_slim.training.config.options import TrainingResult, TrainOptions
 from densenet_slim.training.distribution import Cluster, create_cluster
+from densenet_slim.training.inputs import example_selection
 from densenet_slim.training.loop import TrainingLoop
-from densenet_slim.training.options import TrainingResult, TrainOptions
+from densenet_slim.training.optimization import optimizers
+from densenet_slim.training.run_directory import flag_file, reporting, resuming, run_comparison
 from densenet_slim.training.state import TrainingState
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError, extract_error_message

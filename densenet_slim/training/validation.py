@@ -7,13 +7,13 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from densenet_slim.evaluation import metrics
 from densenet_slim.inference.postprocessing import compute_probabilities
 from densenet_slim.nets import functional
-from densenet_slim.training.backend_selection import compile_if
-from densenet_slim.training.examples import Examples
-from densenet_slim.training.input_pipeline import set_batch_size, skip_autograph
-from densenet_slim.training.planning import TrainingPlan
+from densenet_slim.tasks.scoring import metrics
+from densenet_slim.training.config.backend_selection import compile_if
+from densenet_slim.training.config.planning import TrainingPlan
+from densenet_slim.training.inputs.examples import Examples
+from densenet_slim.training.inputs.input_pipeline import set_batch_size, skip_autograph
 from densenet_slim.training.state import TrainingState
 from densenet_slim.transforms.image_size import ImageSize, to_shape
 from densenet_slim.transforms.resizing import resize_antialiased

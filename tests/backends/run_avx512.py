@@ -14,13 +14,12 @@ from llvmlite import binding, ir
 from densenet_slim.utils import hardware
 
 with mock.patch.object(hardware, "has_cpu_feature", return_value=True):
-    from densenet_slim.backends.cpu import (
+    from densenet_slim.backends.cpu import matrix, simd
+    from densenet_slim.backends.cpu.inference import (
         inference_codegen,
         inference_compiler,
         inference_executor,
         inference_kernels,
-        matrix,
-        simd,
     )
     from densenet_slim.graph import folding
     from tests.helpers.export import compute_reference_logits, make_images, make_model

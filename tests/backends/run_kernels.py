@@ -8,9 +8,9 @@ import json
 
 import tensorflow as tf
 
-from densenet_slim.backends.cpu import batch_norm
-from densenet_slim.backends.cpu.inference_executor import CpuExecutor
-from densenet_slim.backends.cpu.numba_op import OutputSpec, call_kernel
+from densenet_slim.backends.cpu.inference.inference_executor import CpuExecutor
+from densenet_slim.backends.cpu.training import batch_norm
+from densenet_slim.backends.cpu.training.numba_op import OutputSpec, call_kernel
 from densenet_slim.graph import folding
 from tests.helpers.export import make_images, make_model
 

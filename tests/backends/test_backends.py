@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from densenet_slim.backends.cpu.backend import CpuBackend
+from densenet_slim.backends.cpu.training.backend import CpuBackend
 from densenet_slim.backends.cuda.backend import CudaBackend
 from densenet_slim.backends.xla import XlaBackend
 from densenet_slim.nets import functional

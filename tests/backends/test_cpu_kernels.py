@@ -8,9 +8,9 @@ import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from densenet_slim.backends.cpu import batch_norm
-from densenet_slim.backends.cpu.backend import CpuBackend
-from densenet_slim.backends.cpu.numba_op import OutputSpec, call_kernel
+from densenet_slim.backends.cpu.training import batch_norm
+from densenet_slim.backends.cpu.training.backend import CpuBackend
+from densenet_slim.backends.cpu.training.numba_op import OutputSpec, call_kernel
 from densenet_slim.nets.backend import Backend, BatchNorm
 
 

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from densenet_slim.nets.backend import Backend
-from densenet_slim.training import muon
+from densenet_slim.training.optimization import muon
 from densenet_slim.training.state import ParameterGroup
 
 

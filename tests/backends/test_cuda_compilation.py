@@ -15,8 +15,9 @@ from densenet_slim.backends.cuda.backend import CudaBackend
 from densenet_slim.backends.cuda.backward_pass import build_backward_program
 from densenet_slim.backends.cuda.block import Block, Layer
 from densenet_slim.backends.cuda.forward_pass import build_forward_program
-from densenet_slim.training import backend_selection, distribution, step, trainer
-from densenet_slim.training.input_pipeline import InputPipeline
+from densenet_slim.training import distribution, step, trainer
+from densenet_slim.training.config import backend_selection
+from densenet_slim.training.inputs.input_pipeline import InputPipeline
 from tests.helpers.training import make_options
 
 SHARED_MEMORY_KB = {80: 163, 89: 99, 90: 227}  # for one thread block

@@ -10,8 +10,9 @@ from densenet_slim.backends.cuda.backend import CudaBackend
 from densenet_slim.backends.gpu_costs import Workload
 from densenet_slim.backends.xla import XlaBackend
 from densenet_slim.nets.specs import DENSENET121, SlimSpec, get_spec
-from densenet_slim.training import planning, resuming
+from densenet_slim.training.config import planning
 from densenet_slim.training.distribution import Cluster
+from densenet_slim.training.run_directory import resuming
 from densenet_slim.training.trainer import train_model
 from densenet_slim.utils import gpu
 from densenet_slim.utils.errors import UserError

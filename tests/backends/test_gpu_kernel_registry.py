@@ -17,7 +17,7 @@ def list_ops_without_gpu_kernel(records, directory, settings):
 
     from densenet_slim.backends.cuda import selection
     from densenet_slim.training import distribution, step, trainer
-    from densenet_slim.training.input_pipeline import InputPipeline
+    from densenet_slim.training.inputs.input_pipeline import InputPipeline
     from tests.helpers.training import make_options
 
     options = make_options(records, directory, max_number_of_steps=5, clone_on_cpu=True, **settings)

@@ -15,8 +15,8 @@ from densenet_slim.data.options import ConvertOptions, CsvOptions
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.inference.options import ClassifyOptions
-from densenet_slim.training import recipes
-from densenet_slim.training.options import TrainOptions
+from densenet_slim.training.config import recipes
+from densenet_slim.training.config.options import TrainOptions
 
 FUNCTIONS = {
     "convert_dataset": convert.Flags,

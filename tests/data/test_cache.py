@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from densenet_slim.cli import cache as cache_command
-from densenet_slim.data import factory, images
+from densenet_slim.data import factory
+from densenet_slim.data.images import decoding
 from densenet_slim.data.options import SourceOptions
 from densenet_slim.utils import files
 from tests.helpers.data import (
@@ -112,9 +113,9 @@ def test_reconversion_decodes_only_what_it_must_and_equals_a_first_conversion(ph
         shard.write_bytes(bytes(shard.stat().st_size))
     if change == "delete output":
         shutil.rmtree(first)
-    decoded_names, decode_image = [], images.decode_image
+    decoded_names, decode_image = [], decoding.decode_image
     monkeypatch.setattr(
-        images, "decode_image", lambda data, name: decoded_names.append(name) or decode_image(data, name)
+        decoding, "decode_image", lambda data, name: decoded_names.append(name) or decode_image(data, name)
     )
     second = run_convert(photos, tmp_path / "second")
     assert len(decoded_names) == {"edit": 2, "add class": 4}.get(change, 13)

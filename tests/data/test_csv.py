@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from densenet_slim.data.options import CsvOptions, SourceOptions
-from densenet_slim.data.sources import csv_file
+from densenet_slim.data.sources.tables import csv_file
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import make_image_directories, open_split, private_cache, run_convert, write_file  # noqa: F401
 

@@ -12,7 +12,7 @@ from PIL import Image
 from pydicom import pixels as reference
 
 import densenet_slim
-from densenet_slim.data import images
+from densenet_slim.data.images import decoding
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import decode_images, encode_image, open_split, private_cache, write_file  # noqa: F401
 from tests.helpers.layouts import write_dicom
@@ -44,14 +44,14 @@ def test_pydicoms_files_decode_as_in_pydicom_or_are_refused_by_name():
     decoded_count = 0
     for path in SHIPPED_FILES:
         try:
-            images.read_image(str(path))
+            decoding.read_image(str(path))
         except UserError as error:
             assert str(error).startswith(f"{path}: ")
             with pytest.raises(Exception):  # noqa: B017, PT011
                 assert render_with_pydicom(path) and int(pydicom.dcmread(path).get("NumberOfFrames", 1)) == 1
             continue
         expected, window = render_with_pydicom(path)
-        assert np.abs(images.read_image(str(path), intensity_range=window) - expected).max() <= 1, path
+        assert np.abs(decoding.read_image(str(path), intensity_range=window) - expected).max() <= 1, path
         decoded_count += 1
     assert decoded_count >= 40
 
@@ -63,7 +63,7 @@ def test_both_polarities_give_the_same_pixels(tmp_path, window, center):
     for name, stored, offset in (("MONOCHROME2", RAMP // 2, center), ("MONOCHROME1", 4095 - RAMP // 2, 4096 - 1500)):
         elements = {"WindowCenter": offset, "WindowWidth": 1000} if center else {}
         path = write_dicom(tmp_path / name, stored, name, 12, **elements)
-        decoded.append(images.read_image(str(path), intensity_range=window).astype(int))
+        decoded.append(decoding.read_image(str(path), intensity_range=window).astype(int))
     assert np.abs(decoded[0] - decoded[1]).max() <= 1
     assert decoded[0][0, 0] == 0 < decoded[0][-1, -1]
 
@@ -75,7 +75,7 @@ def test_a_voi_lut(tmp_path, bit_count):
     item.add_new("LUTData", "US", table.tolist())
     path = write_dicom(tmp_path / "a.dcm", RAMP, bits=12, VOILUTSequence=[item], WindowCenter=5, WindowWidth=5)
     expected = table[(RAMP.astype(int) - 1000).clip(0, 1999)] * 255 / (2**bit_count - 1)
-    assert np.abs(images.read_image(str(path))[..., 0] - expected).max() <= 0.51
+    assert np.abs(decoding.read_image(str(path))[..., 0] - expected).max() <= 0.51
 
 
 def test_a_fixed_window_is_in_modality_units_and_overrides_the_files_own(tmp_path):
@@ -91,7 +91,7 @@ def test_a_fixed_window_is_in_modality_units_and_overrides_the_files_own(tmp_pat
     assert dataset.intensity_range == (-160, 240)
     for label, image in zip(dataset.labels, decode_images(dataset), strict=True):
         assert np.abs(image[..., 0] - (expected[::-1] if label else expected)).max() <= 0.51
-        np.testing.assert_array_equal(image, images.read_image(str(paths[label]), "", dataset.intensity_range))
+        np.testing.assert_array_equal(image, decoding.read_image(str(paths[label]), "", dataset.intensity_range))
 
 
 def test_patient_id_is_the_group_and_is_stored_nowhere(tmp_path, tmp_path_factory, capsys):
@@ -120,10 +120,10 @@ def test_heic_and_avif_are_upright(tmp_path, image_format):
         pillow_heif.from_pillow(image).save(buffer, quality=95, exif=exif.tobytes())
     data = buffer.getvalue() or encode_image(image, "AVIF", quality=95, exif=exif)
     path = write_file(tmp_path / f"a.{image_format}", data)
-    stored = Image.open(io.BytesIO(images.read_canonical_bytes(str(path))))
+    stored = Image.open(io.BytesIO(decoding.read_canonical_bytes(str(path))))
     assert np.abs(np.asarray(stored, int) - np.rot90(pixels, -1)).mean() < 3
     with pytest.raises(UserError, match="^cut: "):
-        images.read_image(data[: data.index(b"mdat") + 20], "cut")
+        decoding.read_image(data[: data.index(b"mdat") + 20], "cut")
 
 
 @pytest.mark.parametrize(
@@ -133,4 +133,4 @@ def test_heic_and_avif_are_upright(tmp_path, image_format):
 def test_a_missing_extra_is_named(monkeypatch, module, data, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=rf"pip install 'densenet-slim\[{extra}\]'"):
-        images.read_image(data)
+        decoding.read_image(data)

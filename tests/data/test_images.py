@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from densenet_slim.data import images
+from densenet_slim.data.images import decoding
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import encode_image, make_lossless_jpeg, make_noise, write_file
 
@@ -35,7 +35,7 @@ STORED_ORIENTATIONS = {
 def assert_reads_as(data, expected, tolerance=0):
     """Both for the reader itself, and for TensorFlow on what a conversion stores."""
     expected = np.atleast_3d(expected)
-    for pixels in (images.read_image(data), tf.io.decode_image(images.read_canonical_bytes(data)).numpy()):
+    for pixels in (decoding.read_image(data), tf.io.decode_image(decoding.read_canonical_bytes(data)).numpy()):
         assert (pixels.dtype, pixels.shape) == (np.uint8, expected.shape)
         assert np.abs(pixels.astype(int) - expected).mean() <= tolerance
 
@@ -128,11 +128,11 @@ def test_a_pil_image_is_read_like_its_file_and_is_not_modified():
     ):
         image = Image.open(io.BytesIO(data))
         for _ in range(2):
-            np.testing.assert_array_equal(images.read_image(image), images.read_image(data))
+            np.testing.assert_array_equal(decoding.read_image(image), decoding.read_image(data))
         np.testing.assert_array_equal(image, Image.open(io.BytesIO(data)))
     for image in (Image.open(io.BytesIO(encode_image(make_noise(0, (64, 64, 3)))[:1500])), Image.new("RGB", (0, 4))):
         with pytest.raises(UserError, match="input 3: corrupt image"):
-            images.read_image(image, "input 3")
+            decoding.read_image(image, "input 3")
 
 
 def insert_exif(jpeg, payload):
@@ -161,7 +161,7 @@ def test_a_lossless_jpeg_is_stored_in_a_form_that_tensorflow_reads():
 
 
 def test_png_named_jpg(tmp_path):
-    np.testing.assert_array_equal(images.read_image(str(write_file(tmp_path / "a.jpg", encode_image(PHOTO)))), PHOTO)
+    np.testing.assert_array_equal(decoding.read_image(str(write_file(tmp_path / "a.jpg", encode_image(PHOTO)))), PHOTO)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_png_named_jpg(tmp_path):
 )
 def test_canonical_files_are_stored_unchanged(image_format, options):
     data = encode_image(PHOTO, image_format, **options)
-    assert images.read_canonical_bytes(data) == data
+    assert decoding.read_canonical_bytes(data) == data
 
 
 @pytest.mark.parametrize(
@@ -195,15 +195,15 @@ def test_canonical_files_are_stored_unchanged(image_format, options):
 )
 def test_unreadable_files_are_named(tmp_path, data, message):
     with pytest.raises(UserError, match=f"scan.jpg: {message}"):
-        images.read_image(str(write_file(tmp_path / "scan.jpg", data)))
+        decoding.read_image(str(write_file(tmp_path / "scan.jpg", data)))
 
 
 def assert_rejected_or_decodable(data):
     try:
-        pixels = images.read_image(data)
+        pixels = decoding.read_image(data)
     except UserError:
         return
-    assert tf.io.decode_image(images.read_canonical_bytes(data)).shape == pixels.shape
+    assert tf.io.decode_image(decoding.read_canonical_bytes(data)).shape == pixels.shape
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -230,6 +230,6 @@ def test_find_images_ignores_hidden_files_and_symlink_cycles(tmp_path):
     for name in [*expected, ".DS_Store", "._A.JPG", "Thumbs.db", "notes.txt", "__MACOSX/a.jpg", ".git/a.png"]:
         write_file(tmp_path / name, b"")
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
-    assert images.find_images([tmp_path, tmp_path / "A.JPG"]) == [str(tmp_path / name) for name in expected]
+    assert decoding.find_images([tmp_path, tmp_path / "A.JPG"]) == [str(tmp_path / name) for name in expected]
     with pytest.raises(UserError, match="absent: no such file"):
-        images.find_images([tmp_path / "absent"])
+        decoding.find_images([tmp_path / "absent"])

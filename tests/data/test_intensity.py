@@ -9,7 +9,8 @@ import tensorflow as tf
 from PIL import Image
 
 import densenet_slim
-from densenet_slim.data import factory, images
+from densenet_slim.data import factory
+from densenet_slim.data.images import decoding
 from densenet_slim.data.options import SourceOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import decode_images, encode_image, open_split, private_cache, write_file  # noqa: F401
@@ -26,8 +27,8 @@ def test_sixteen_bit_color_keeps_its_low_bits(extension, flags):
     data = cv2.imencode(extension, SAMPLES[..., ::-1], flags)[1].tobytes()
     pil_image = Image.open(io.BytesIO(data))
     for source in (data, pil_image, pil_image):
-        np.testing.assert_array_equal(images.read_image(source, intensity_range=(0, 4095)), EXPECTED)
-    np.testing.assert_array_equal(images.read_image(data), SAMPLES >> 8)  # As in release 0.2.0.
+        np.testing.assert_array_equal(decoding.read_image(source, intensity_range=(0, 4095)), EXPECTED)
+    np.testing.assert_array_equal(decoding.read_image(data), SAMPLES >> 8)  # As in release 0.2.0.
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -35,7 +36,7 @@ def test_sixteen_bit_alpha_blends_onto_white(channels):
     alpha = np.uint16(65535) * (np.arange(9) % 2).astype(np.uint16) * np.ones((6, 1), np.uint16)
     data = tf.io.encode_png(np.dstack([SAMPLES[..., :channels], alpha])).numpy()
     expected = np.broadcast_to(np.where(alpha[..., None], EXPECTED[..., :channels], 255), SAMPLES.shape)
-    np.testing.assert_array_equal(images.read_image(data, intensity_range=(0, 4095)), expected)
+    np.testing.assert_array_equal(decoding.read_image(data, intensity_range=(0, 4095)), expected)
 
 
 def test_other_data_is_scaled_with_the_models_range(tmp_path):
@@ -48,7 +49,7 @@ def test_other_data_is_scaled_with_the_models_range(tmp_path):
         assert dataset.intensity_range == model_range
         assert set(dataset.content_hashes) == set(own.content_hashes)
         for label, pixels in zip(dataset.labels, decode_images(dataset), strict=True):
-            np.testing.assert_array_equal(pixels, images.read_image(str(paths[label]), intensity_range=model_range))
+            np.testing.assert_array_equal(pixels, decoding.read_image(str(paths[label]), intensity_range=model_range))
 
 
 @pytest.mark.parametrize("flag", ["0,1023", "per_image"])

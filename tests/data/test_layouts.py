@@ -8,7 +8,7 @@ from densenet_slim.cli.convert import SourceFlags
 from densenet_slim.data import factory
 from densenet_slim.data.options import SourceOptions
 from densenet_slim.data.sources.source_factory import read_user_source
-from densenet_slim.data.sources.table_columns import read_table_columns
+from densenet_slim.data.sources.tables.table_columns import read_table_columns
 from densenet_slim.utils.errors import UserError
 from tests.helpers import layouts
 from tests.helpers.data import decode_images, encode_image, make_noise, open_split, private_cache, write_records  # noqa: F401

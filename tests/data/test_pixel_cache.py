@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from densenet_slim.training import examples
-from densenet_slim.training.examples import JoinedSplits
+from densenet_slim.training.inputs import examples
+from densenet_slim.training.inputs.examples import JoinedSplits
 from tests.helpers.data import encode_image, make_noise, make_slim_example, write_records
 
 

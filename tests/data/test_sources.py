@@ -15,7 +15,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from densenet_slim.data import factory
-from densenet_slim.data.conversion import convert_dataset
+from densenet_slim.data.conversion.converter import convert_dataset
 from densenet_slim.data.options import ConvertOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (

@@ -1,7 +1,7 @@
 import numpy as np
 import tensorflow as tf
 
-from densenet_slim.data import tfrecord
+from densenet_slim.data.records import tfrecord
 
 
 def test_framed_records_equal_the_file_that_tensorflow_writes(tmp_path):

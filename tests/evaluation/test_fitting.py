@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 
-from densenet_slim.evaluation import fitting
-from densenet_slim.evaluation.fitting import Target
+from densenet_slim.tasks.scoring import fitting
+from densenet_slim.tasks.scoring.fitting import Target
 
 
 @pytest.mark.parametrize("multi_label", [False, True])

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import precision_recall_fscore_support
 
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.evaluation import fitting, metrics, scores
+from densenet_slim.evaluation import scores
+from densenet_slim.tasks.scoring import fitting, metrics
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils.errors import UserError
 from tests.helpers.evaluation import SPEC

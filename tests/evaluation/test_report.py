@@ -15,8 +15,8 @@ from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.evaluation import evaluator, scores, summaries
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.evaluation.report import rendering
-from densenet_slim.evaluation.statistics import Units
 from densenet_slim.inference.predictor import Predictor
+from densenet_slim.tasks.scoring.statistics import Units
 from densenet_slim.transforms.transform import Transform
 from tests.helpers.evaluation import NAMES, SPEC, make_data, make_image, make_model, save_checkpoint
 from tests.helpers.evaluation import isolated_directories as isolated_directories

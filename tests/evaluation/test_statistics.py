@@ -8,8 +8,9 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from benchmarks import statistics_coverage as simulation
-from densenet_slim.evaluation import figures, scores, statistics, summaries
-from densenet_slim.evaluation.statistics import Units
+from densenet_slim.evaluation import figures, scores, summaries
+from densenet_slim.tasks.scoring import statistics
+from densenet_slim.tasks.scoring.statistics import Units
 from tests.evaluation.test_metrics import make_card
 
 seeded = settings(max_examples=12, deadline=None, derandomize=True, database=None)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from densenet_slim.data import images
+from densenet_slim.data.images import decoding
 from densenet_slim.export.formats import image_decoding
 
 RGBA = np.random.default_rng(0).integers(0, 256, (9, 14, 4), np.uint8)
@@ -44,7 +44,7 @@ def decoders(request):
     traced = decode.get_concrete_function(tf.TensorSpec([], tf.string))
 
     def read_expected(data):
-        pixels = images.read_image(data, "image", request.param)
+        pixels = decoding.read_image(data, "image", request.param)
         return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
 
     return lambda data: traced(tf.constant(data)).numpy(), read_expected

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from densenet_slim.backends.cpu import inference_compiler, inference_executor
+from densenet_slim.backends.cpu.inference import inference_compiler, inference_executor
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.graph import folding, nodes
 from densenet_slim.inference import predictor

@@ -6,7 +6,7 @@ import importlib
 from densenet_slim.cli import startup
 
 startup.import_tensorflow()
-for name in ("cli.train", "training.cross_validation", "backends.cpu.backend"):
+for name in ("cli.train", "training.cross_validation", "backends.cpu.training.backend"):
     importlib.import_module(f"densenet_slim.{name}")
 for name in ("scipy.optimize", "sklearn.metrics"):
     importlib.import_module(name)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from densenet_slim.data import factory
-from densenet_slim.data.conversion import convert_dataset
+from densenet_slim.data.conversion.converter import convert_dataset
 from densenet_slim.data.options import ConvertOptions, CsvOptions
 
 

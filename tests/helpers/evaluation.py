@@ -13,7 +13,7 @@ from PIL import Image
 from densenet_slim.checkpoints import loading, storage, training_set
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.data.conversion import convert_dataset
+from densenet_slim.data.conversion.converter import convert_dataset
 from densenet_slim.data.identity import IdentitySet
 from densenet_slim.data.options import ConvertOptions
 from densenet_slim.nets import functional

@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from densenet_slim.checkpoints import storage
-from densenet_slim.training import planning, recipes
+from densenet_slim.training.config import planning, recipes
+from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.training.distribution import Cluster
-from densenet_slim.training.options import TrainOptions
 from densenet_slim.training.trainer import train_model
 from tests.helpers.data import encode_image, write_file
 from tests.helpers.forked_command import ForkedCommand

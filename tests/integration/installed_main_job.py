@@ -47,7 +47,7 @@ for checkpoint_path in ("run", exported.output_file):
 
 assert get_process_state() == initial_state, (get_process_state(), initial_state)
 assert sys.modules["datasets"] is datasets and hasattr(datasets, "load_dataset")
-assert "densenet_slim.backends.cpu.backend" in sys.modules
+assert "densenet_slim.backends.cpu.training.backend" in sys.modules
 
 import tensorflow as tf  # noqa: E402
 from tensorflow.python.framework import kernels  # noqa: E402

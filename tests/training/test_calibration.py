@@ -9,13 +9,15 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import loading, storage
 from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.evaluation import fitting
 from densenet_slim.evaluation.examples import decode_images
 from densenet_slim.inference import postprocessing
 from densenet_slim.inference.predictor import open_predictor
 from densenet_slim.nets.specs import DENSENET121
-from densenet_slim.training import calibration, input_pipeline, memory, schedules, trainer
+from densenet_slim.tasks.scoring import fitting
+from densenet_slim.training import calibration, memory, trainer
 from densenet_slim.training.distribution import Cluster
+from densenet_slim.training.inputs import input_pipeline
+from densenet_slim.training.optimization import schedules
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import encode_image, run_convert, write_file
 from tests.helpers.training import create_plan, make_images, make_options, read_card, read_metrics, run_training

@@ -1,7 +1,7 @@
 """--num_folds, and the flags.txt that replays a run."""
 
-import dataclasses
 import csv
+import dataclasses
 import json
 import signal
 
@@ -13,8 +13,10 @@ from densenet_slim.checkpoints import loading, storage, training_set
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.cli import app
 from densenet_slim.data.identity import hash_group
-from densenet_slim.training import flag_file, folds, trainer
+from densenet_slim.training import trainer
 from densenet_slim.training.distribution import Cluster
+from densenet_slim.training.inputs import folds
+from densenet_slim.training.run_directory import flag_file
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import encode_image, make_noise, write_file
 from tests.helpers.training import (
@@ -165,6 +167,8 @@ def test_replaying_an_api_run_gives_identical_weights(color_records, tmp_path, m
 def test_a_flag_file_keeps_any_text(color_records, tmp_path, value):
     write_file(tmp_path / "flags.txt", b"the user's")
     plan = create_plan(color_records)
-    flag_file.write_flag_file(str(tmp_path), dataclasses.replace(plan, options=dataclasses.replace(plan.options, trainable_scopes=value)), 0)
+    flag_file.write_flag_file(
+        str(tmp_path), dataclasses.replace(plan, options=dataclasses.replace(plan.options, trainable_scopes=value)), 0
+    )
     assert f"--trainable_scopes={value}" in app.expand_flag_files([f"--flagfile={tmp_path}/flags-replay.txt"])
     assert (tmp_path / "flags.txt").read_text() == "the user's"

@@ -9,8 +9,10 @@ from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import get_spec
-from densenet_slim.training import input_pipeline, scopes, step, trainer, variables
+from densenet_slim.training import step, trainer, variables
+from densenet_slim.training.config import scopes
 from densenet_slim.training.distribution import Cluster
+from densenet_slim.training.inputs import input_pipeline
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (  # noqa: F401

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from densenet_slim.training import input_pipeline
-from densenet_slim.training.examples import JoinedSplits
+from densenet_slim.training.inputs import input_pipeline
+from densenet_slim.training.inputs.examples import JoinedSplits
 from tests.helpers.data import encode_image, make_noise, make_slim_example, run_convert, write_records
 from tests.helpers.training import create_plan, make_images
 

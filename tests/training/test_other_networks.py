@@ -8,8 +8,9 @@ import tf_slim as slim
 from densenet_slim.checkpoints import loading
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.nets import nets_factory
-from densenet_slim.training import input_pipeline, planning
+from densenet_slim.training.config import planning
 from densenet_slim.training.distribution import Cluster
+from densenet_slim.training.inputs import input_pipeline
 from densenet_slim.utils.errors import UserError
 from tests.helpers import networks
 from tests.helpers.training import (

@@ -14,9 +14,10 @@ from densenet_slim.checkpoints.importers.slim_weights import convert_pudae_name
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import get_spec
-from densenet_slim.training import memory, scopes, trainer
+from densenet_slim.training import memory, trainer
+from densenet_slim.training.config import scopes
+from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.training.distribution import Cluster
-from densenet_slim.training.options import TrainOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import private_cache  # noqa: F401
 from tests.helpers.training import (

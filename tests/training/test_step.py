@@ -11,20 +11,13 @@ from hypothesis import strategies as st
 
 from densenet_slim.nets import nets_factory
 from densenet_slim.nets.backend import Backend
-from densenet_slim.training import (
-    input_pipeline,
-    losses,
-    muon,
-    optimizers,
-    planning,
-    recipes,
-    schedules,
-    step,
-    trainer,
-)
-from densenet_slim.training.backend_selection import ComputeConfig
+from densenet_slim.training import losses, step, trainer
+from densenet_slim.training.config import planning, recipes
+from densenet_slim.training.config.backend_selection import ComputeConfig
+from densenet_slim.training.config.recipes import Recipe
 from densenet_slim.training.distribution import Cluster
-from densenet_slim.training.recipes import Recipe
+from densenet_slim.training.inputs import input_pipeline
+from densenet_slim.training.optimization import muon, optimizers, schedules
 from densenet_slim.training.state import ParameterGroup
 from densenet_slim.training.variables import KERNELS
 from densenet_slim.utils import hardware

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tensorflow as tf
 
-from densenet_slim.training import reporting
+from densenet_slim.training.run_directory import reporting
 from densenet_slim.training.trainer import train_model
 from densenet_slim.utils.errors import UserError
 from tests.helpers.training import create_plan, make_options, read_metrics

@@ -11,7 +11,7 @@ import numpy as np
 
 Array = np.ndarray[Any, Any]
 
-_SOURCE_FILES = sorted(pathlib.Path(__file__).parent.glob("*.py"))
+_SOURCE_FILES = sorted(pathlib.Path(__file__).parent.rglob("*.py"))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCE_FILES)).digest()
 
 # A function that allocates nothing needs no reference counts, which threads would contend for.

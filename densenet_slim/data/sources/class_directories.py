@@ -8,10 +8,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from densenet_slim.data import images
+from densenet_slim.data.images import decoding
+from densenet_slim.data.manifest import Source, build_file_source, map_class_ids
 from densenet_slim.data.options import SourceOptions
-from densenet_slim.data.sources import csv_file, masks, split_names, table_discovery
-from densenet_slim.data.sources.source import Source, build_file_source, map_class_ids
+from densenet_slim.data.sources import masks, split_names
+from densenet_slim.data.sources.tables import csv_file, table_discovery
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.progress import format_truncated_list
 
@@ -29,7 +30,7 @@ def read_source(root: str, options: SourceOptions = _DEFAULT_OPTIONS, flag: str 
     Raises:
         UserError: There are fewer than two classes, or the layout is ambiguous.
     """
-    paths = images.find_images([root])
+    paths = decoding.find_images([root])
     tables = {} if options.version_1 else table_discovery.list_tables(root)
     if not paths and not (tables and options.csv.image_dir):
         hint = "; train and eval read records in place, as --dataset_dir" if flag == "source" else ""

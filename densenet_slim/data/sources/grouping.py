@@ -5,8 +5,8 @@ import functools
 import os
 import re
 
+from densenet_slim.data.manifest import Source
 from densenet_slim.data.options import SourceOptions
-from densenet_slim.data.sources.source import Source
 from densenet_slim.utils.errors import UserError
 
 _PATIENT_DIRECTORY = re.compile(r"(patient|subject|participant|sub|case)[-_ ]?\d+|p\d{5,}", re.I)

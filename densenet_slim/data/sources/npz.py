@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from densenet_slim.data import catalog, images
+from densenet_slim.data import catalog
+from densenet_slim.data.images import decoding
+from densenet_slim.data.manifest import Source
 from densenet_slim.data.options import SourceOptions
-from densenet_slim.data.sources import csv_labels, split_names
-from densenet_slim.data.sources.source import Source
+from densenet_slim.data.sources import split_names
+from densenet_slim.data.sources.tables import csv_labels
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
@@ -86,7 +88,11 @@ def _load_images(path: str, key: str, label_count: int) -> np.ndarray:
     if pixels.ndim == 4 and pixels.shape[3] not in (1, 3) and pixels.shape[1] in (1, 3):
         pixels = pixels.transpose(0, 2, 3, 1)
     has_valid_shape = pixels.ndim == 4 and len(pixels) == label_count and pixels.shape[3] in (1, 3)
-    if not has_valid_shape or pixels.dtype.kind not in "uif" or not 0 < np.prod(pixels.shape[1:3]) <= images.MAX_PIXELS:
+    if (
+        not has_valid_shape
+        or pixels.dtype.kind not in "uif"
+        or not 0 < np.prod(pixels.shape[1:3]) <= decoding.MAX_PIXELS
+    ):
         raise UserError(
             f"{path}: {key!r} is {stored.dtype} {list(stored.shape)}, not {label_count:,} numeric 2D images with "
             "1 or 3 channels, one for each label"

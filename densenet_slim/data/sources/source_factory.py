@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable
 
 from densenet_slim.data import catalog
+from densenet_slim.data.manifest import Source
 from densenet_slim.data.options import ConvertOptions, SourceOptions
-from densenet_slim.data.sources import cifar, class_directories, csv_file, download, grouping, idx, imagenet, npz, svhn
-from densenet_slim.data.sources.source import Source
+from densenet_slim.data.sources import class_directories, grouping, npz
+from densenet_slim.data.sources.public import cifar, download, idx, imagenet, svhn
+from densenet_slim.data.sources.tables import csv_file
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 

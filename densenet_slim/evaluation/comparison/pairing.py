@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from densenet_slim.evaluation import figures, statistics
+from densenet_slim.evaluation import figures
 from densenet_slim.evaluation.comparison.entries import Entry
 from densenet_slim.evaluation.figures import Columns
 from densenet_slim.evaluation.output_directory import ARRAYS
+from densenet_slim.tasks.scoring import statistics
 
 
 def compare_pair(baseline: Entry, other: Entry) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from densenet_slim.evaluation import metrics
+from densenet_slim.tasks.scoring import metrics
 from densenet_slim.utils import text
 
 _MAX_POINTS = 500

@@ -1,0 +1,1 @@
+"""The inference kernel, and the program that it runs."""

@@ -1,0 +1,1 @@
+"""The training kernels, as TensorFlow ops."""

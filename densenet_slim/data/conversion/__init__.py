@@ -1,0 +1,1 @@
+"""Converts a manifest to records."""

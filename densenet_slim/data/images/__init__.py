@@ -1,0 +1,1 @@
+"""Image decoding: common formats, DICOM, and the scaling of high bit depths."""

@@ -1,0 +1,1 @@
+"""TFRecords: their schema, index and metadata, and the stores that hold them."""

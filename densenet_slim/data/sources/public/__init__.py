@@ -1,0 +1,1 @@
+"""Reads the public data sets in their original formats."""

@@ -1,0 +1,1 @@
+"""Reads tables of images and labels."""

@@ -1,0 +1,1 @@
+"""The numerical methods of the tasks: metrics, intervals and fitting."""

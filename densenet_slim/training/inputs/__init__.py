@@ -1,0 +1,1 @@
+"""The examples of a run, and their input pipeline."""

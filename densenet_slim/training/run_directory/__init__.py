@@ -1,0 +1,1 @@
+"""A run's files: resuming, the flag file and logs."""
