@@ -6,10 +6,10 @@ They are imported on first use, so that importing this package does not import T
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from densenet_slim import _nets_alias
+from densenet_slim import _checkout_finder
 from densenet_slim.utils.version import __version__ as __version__
 
-_nets_alias.install_alias()
+_checkout_finder.install_finder()
 
 if TYPE_CHECKING:
     from densenet_slim.api import (

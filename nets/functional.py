@@ -1,5 +1,6 @@
 """A network as a pure function of named tensors, for callers that keep the weights themselves."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -130,11 +131,16 @@ def build_network(
     get_variable: Callable[..., Any],
     seed: tf.Tensor | None = None,
 ) -> Outputs:
-    """Builds the forward pass on the tensors that `get_variable`, a `variable_scope` custom getter, returns."""
+    """Builds the forward pass on the tensors that `get_variable`, a `variable_scope` custom getter, returns.
+
+    Replicas are traced on threads that wait for each other, so their caller must hold `nets_factory.TRACE_LOCK`.
+    """
     forward_pass = layers.ForwardPass(get_variable, seed, mode.is_frozen)
     network_fn = nets_factory.get_network_fn(spec, num_classes, is_training=mode.is_training)
     options = {"dropout_keep_prob": mode.keep_prob} if isinstance(spec, DenseNetSpec) else {}
+    is_replica = tf.distribute.get_strategy().num_replicas_in_sync > 1
     with (
+        contextlib.nullcontext() if is_replica else nets_factory.TRACE_LOCK,
         tf1.variable_scope(forward_pass.create_variable_scope(), auxiliary_name_scope=False),
         slim.arg_scope([layers.create_buffer], backend=mode.backend),
         warnings.catch_warnings(),

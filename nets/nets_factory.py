@@ -9,6 +9,7 @@ Resolving a name does not import TensorFlow, unless a registered network's modul
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ from . import specs
 
 if TYPE_CHECKING:
     import tensorflow as tf
+
+TRACE_LOCK = threading.RLock()  # all threads share slim's arg scopes, so one network is built at a time
 
 NetworkFn = Callable[..., tuple["tf.Tensor", dict[str, "tf.Tensor"]]]
 

@@ -12,7 +12,6 @@ from densenet_slim.checkpoints import loading, training_set
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.data import factory
 from densenet_slim.data.dataset import Dataset
-from densenet_slim.graph import folding
 from densenet_slim.inference import runtimes
 from densenet_slim.transforms.image_size import format_image_size
 from densenet_slim.utils import files, progress, text
@@ -35,8 +34,7 @@ def audit_dataset(options: AuditOptions) -> AuditResult:
             f"--checkpoint_path={options.checkpoint_path} is an export, which has no features; pass its checkpoint"
         )
     splits = _open_splits(options)
-    with folding.TRACE_LOCK:
-        checkpoint = loading.load_checkpoint(options.checkpoint_path, options.load)
+    checkpoint = loading.load_checkpoint(options.checkpoint_path, options.load)
     title = (
         os.path.basename(files.make_absolute(options.dataset_dir).rstrip("/"))
         if options.dataset_dir

@@ -94,9 +94,8 @@ def _get_variable_shapes(card: ModelCard) -> topology.VariableShapes:
         return topology.get_variable_shapes(card.spec, card.num_classes, card.transform.network_channels)
     from densenet_slim.nets import functional
 
-    with topology.TRACE_LOCK:
-        transform = card.transform
-        return functional.describe_network(card.spec, card.num_classes, transform.size, transform.network_channels)[0]
+    transform = card.transform
+    return functional.describe_network(card.spec, card.num_classes, transform.size, transform.network_channels)[0]
 
 
 def matches_model_name(spec: NetworkSpec, model_name: str | None) -> bool:

@@ -1,85 +1,90 @@
-"""Records the operations of `nets.densenet` by building it in a TensorFlow graph. `topology` caches the result."""
+"""Reads a DenseNet's operations from the TensorFlow graph that `nets.densenet` builds. `topology` caches the result."""
 
-import dataclasses
 from typing import Any
 
 import tensorflow as tf
 
-from densenet_slim.checkpoints.topology import IMAGES, TRACE_LOCK, Operation, VariableShapes
 from densenet_slim.nets import functional
-from densenet_slim.nets.backend import Backend, BatchNorm, FeatureBuffer, Features, to_tensor
 from densenet_slim.nets.specs import DenseNetSpec
 
-
-@dataclasses.dataclass(frozen=True)
-class _Recorder(Backend):
-    """A backend that records each operation, under the name of the op of its output tensor."""
-
-    variable_names: dict[Any, str] = dataclasses.field(default_factory=dict)  # by their placeholder's `ref()`
-    operations: dict[str, Operation] = dataclasses.field(default_factory=dict)
-
-    def create_buffer(self, first: Features, reserved_channels: int = 0) -> FeatureBuffer:
-        buffer = _RecordingBuffer(first)
-        buffer.recorder = self
-        return buffer
-
-    def get_names(self, *variables: tf.Tensor) -> tuple[str, ...]:
-        return tuple(self.variable_names[variable.ref()] for variable in variables)
-
-    def add_operation(self, kind: Any, output: tf.Tensor, inputs: list[tf.Tensor], **fields: Any) -> tf.Tensor:
-        self.operations[output.op.name] = Operation(kind, output.op.name, tuple(x.op.name for x in inputs), **fields)
-        return output
+_TRANSPARENT_OPS = ("Identity", "Squeeze")
+_PAD_OPS = ("Pad", "PadV2")
 
 
-class _RecordingBuffer(FeatureBuffer):
-    recorder: _Recorder
-
-    def append(self, new: Features) -> None:
-        inputs = [self.to_tensor(), to_tensor(new)]
-        super().append(new)
-        self.recorder.add_operation("concat", self.to_tensor(), inputs)
-
-    def normalize(self, norm: BatchNorm) -> tf.Tensor:
-        names = self.recorder.get_names(norm.gamma, norm.beta, *(norm.fixed_moments or ()))
-        return self.recorder.add_operation(
-            "batch_norm_relu", super().normalize(norm), [self.to_tensor()], variables=names, epsilon=norm.epsilon
-        )
-
-    def convolve(self, norm: BatchNorm, kernel: tf.Tensor, pool: bool = False) -> Features:
-        x, names = self.normalize(norm), self.recorder.get_names(kernel)
-        if pool:
-            x = self.recorder.add_operation("average_pool", tf.nn.avg_pool2d(x, 2, 2, "VALID"), [x])
-        return self.recorder.add_operation("conv", tf.nn.conv2d(x, kernel, 1, "SAME"), [x], variables=names)
+class _UnsupportedOpError(Exception):
+    """The graph has an op, or an attribute, that no `topology.Operation` represents."""
 
 
-def trace_densenet(spec: DenseNetSpec) -> tuple[list[Operation], VariableShapes]:
-    """Returns the operations in order of execution, and the variables' shapes for three channels and one class.
+def trace_densenet(spec: DenseNetSpec, input_name: str) -> tuple[list[dict[str, Any]], dict[str, tuple[int, ...]]]:
+    """Returns the fields of each `topology.Operation`, and the variables' shapes for three channels and one class.
 
-    The backend records the blocks, and the end points give the rest.
+    The operations are in order of execution. There are none if the network has an op that they cannot represent.
     """
-    recorder, shapes = _Recorder(), VariableShapes()
+    shapes: dict[str, tuple[int, ...]] = {}
+    names: dict[tf.Operation, str] = {}
 
     def get_variable(getter: Any, name: str, shape: Any, **kwargs: Any) -> tf.Tensor:
-        shapes[name] = tuple(map(int, shape))
         placeholder = tf.compat.v1.placeholder(tf.float32, shape)
-        recorder.variable_names[placeholder.ref()] = name
+        shapes[name], names[placeholder.op] = tuple(map(int, shape)), name
         return placeholder
 
     side = max(spec.default_image_size, spec.min_image_size)
-    with TRACE_LOCK, tf.Graph().as_default() as graph:
-        images = tf.compat.v1.placeholder(tf.float32, [1, side, side, 3], IMAGES)
-        mode = functional.Mode(backend=recorder)
-        end_points = functional.build_network(spec, 1, images, mode, get_variable).end_points
-    stride, same_padding = (1, False) if spec.stem == "small" else (2, spec.same_padding)
-    stem_fields = {"variables": (f"{spec.name}/conv1/weights",), "stride": stride, "same_padding": same_padding}
-    x = recorder.add_operation("conv", end_points["conv1"], [images], **stem_fields)
-    if spec.stem == "imagenet":  # its normalization is the first recorded operation
-        x = graph.get_operation_by_name(next(iter(recorder.operations))).outputs[0]
-    if "pool1" in end_points:
-        recorder.add_operation("max_pool", end_points["pool1"], [x], same_padding=same_padding)
-    if spec.extra_pool and "transition1" in end_points:
-        recorder.add_operation("average_pool", end_points["transition1"], end_points["transition1"].op.inputs)
-    x = recorder.add_operation("global_pool", end_points["global_pool"], [end_points["last_batch_norm_relu"]])
-    classifier = tuple(f"{spec.name}/logits/{name}" for name in ("weights", "biases"))
-    recorder.add_operation("conv", end_points["logits"], [x], variables=classifier)
-    return [recorder.operations[op.name] for op in graph.get_operations() if op.name in recorder.operations], shapes
+    with tf.Graph().as_default() as graph:
+        images = tf.compat.v1.placeholder(tf.float32, [1, side, side, 3], input_name)
+        pending = [
+            _skip_transparent_ops(functional.build_network(spec, 1, images, functional.Mode(), get_variable).logits)
+        ]
+    operations = {}
+    try:
+        while pending:
+            if (op := pending.pop().op) is not images.op and op not in operations:
+                kind, inputs, variables, fields = _describe_op(op)
+                pending += (inputs := list(map(_skip_transparent_ops, inputs)))
+                operations[op] = fields | {"kind": kind, "name": op.name, "inputs": [each.op.name for each in inputs]}
+                operations[op]["variables"] = [names[_skip_transparent_ops(each).op] for each in variables]
+    except (_UnsupportedOpError, KeyError):  # a KeyError is a weight that is not a variable
+        return [], shapes
+    return [operations[op] for op in graph.get_operations() if op in operations], shapes
+
+
+def _skip_transparent_ops(tensor: tf.Tensor) -> tf.Tensor:
+    return _skip_transparent_ops(tensor.op.inputs[0]) if tensor.op.type in _TRANSPARENT_OPS else tensor
+
+
+def _describe_op(op: tf.Operation) -> tuple[str, list[tf.Tensor], list[tf.Tensor], dict[str, Any]]:
+    """Returns the kind, the inputs, the variables and the other fields of the operation that ends with `op`."""
+    x, *others = op.inputs or [None]
+    if op.type == "Relu" and x.op.type == "FusedBatchNormV3":
+        return "batch_norm_relu", [x.op.inputs[0]], x.op.inputs[1:], {"epsilon": x.op.get_attr("epsilon")}
+    if op.type == "BiasAdd" and x.op.type == "Conv2D":
+        kind, inputs, variables, fields = _describe_op(x.op)
+        return kind, inputs, variables + others, fields
+    if op.type == "Conv2D" and set(op.get_attr("dilations")) == {1} and others[0].shape[0] == others[0].shape[1]:
+        x, is_same = _remove_padding(op, others[0].shape[0])
+        return "conv", [x], others, {"stride": op.get_attr("strides")[1], "same_padding": is_same}
+    if op.type == "MaxPool" and (op.get_attr("ksize"), op.get_attr("strides")) == ([1, 3, 3, 1], [1, 2, 2, 1]):
+        x, is_same = _remove_padding(op, 3)
+        return "max_pool", [x], [], {"same_padding": is_same}
+    if (
+        op.type == "AvgPool"
+        and op.get_attr("ksize") == op.get_attr("strides") == [1, 2, 2, 1]
+        and op.get_attr("padding") == b"VALID"
+    ):
+        return "average_pool", [x], [], {}
+    if op.type == "ConcatV2" and tf.get_static_value(others[-1]) in (3, -1):
+        return "concat", [x, *others[:-1]], [], {}
+    if op.type == "Mean" and tf.get_static_value(others[0]).tolist() == [1, 2]:
+        return "global_pool", [x], [], {}
+    raise _UnsupportedOpError(op.type)
+
+
+def _remove_padding(op: tf.Operation, side: int) -> tuple[tf.Tensor, bool]:
+    """Returns the unpadded input of a window of `side`, and whether its padding is SAME instead of symmetric."""
+    x, pads = op.inputs[0], [side // 2] * 2
+    if op.get_attr("padding") == b"SAME":
+        return x, op.get_attr("strides")[1] > 1  # with stride 1, the two are equal
+    if side == 1:
+        return x, False
+    if x.op.type in _PAD_OPS and tf.get_static_value(x.op.inputs[1]).tolist() == [[0, 0], pads, pads, [0, 0]]:
+        return x.op.inputs[0], False
+    raise _UnsupportedOpError(op.type)

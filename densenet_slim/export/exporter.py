@@ -96,8 +96,7 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
             f"--checkpoint_path={source} is a cross-validation directory, and an export holds one network; pass one "
             f"fold, such as {folds[0]}, or a run trained without --num_folds"
         )
-    with folding.TRACE_LOCK:
-        checkpoint = loading.load_checkpoint(source, options.load)
+    checkpoint = loading.load_checkpoint(source, options.load)
     card, graph = dataclasses.replace(checkpoint.card, run=None), folding.fold_checkpoint(checkpoint)
     _check_classes(card, options)
     if isinstance(graph[-1], nodes.UnfoldedNetwork) and format not in ("frozen", "saved_model"):

@@ -6,7 +6,6 @@ import numpy as np
 
 from densenet_slim.checkpoints import topology
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, Weights
-from densenet_slim.checkpoints.topology import TRACE_LOCK
 from densenet_slim.graph import nodes
 from densenet_slim.graph.nodes import Affine, Conv, Graph, Node
 from densenet_slim.nets.specs import DenseNetSpec
@@ -20,9 +19,9 @@ _MAX_SHIFT = 1e4  # well within float16, which GPUs and phones compute in
 def fold_checkpoint(checkpoint: LoadedCheckpoint) -> Graph:
     """Returns a graph from raw pixels to the checkpoint's logits, equal to float32 rounding.
 
-    A network that is not a DenseNet is left unfolded.
+    A network that is not `topology.is_foldable` is left unfolded.
     """
-    if not isinstance(spec := checkpoint.card.spec, DenseNetSpec):
+    if not isinstance(spec := checkpoint.card.spec, DenseNetSpec) or not topology.is_foldable(spec):
         return build_unfolded_graph(checkpoint)
     graph = {node.name: node for node in _build_input_nodes(checkpoint.card.transform)}
     operations, weights = topology.list_operations(spec), checkpoint.weights
@@ -46,8 +45,7 @@ def build_unfolded_graph(checkpoint: LoadedCheckpoint) -> Graph:
 
     def apply(pixels: tf.Tensor) -> functional.Outputs:
         images = tf.cast(card.transform.normalize(pixels), pixels.dtype)
-        with TRACE_LOCK:
-            return functional.apply(card.spec, checkpoint.weights, images, functional.Mode(), None, card.num_classes)
+        return functional.apply(card.spec, checkpoint.weights, images, functional.Mode(), None, card.num_classes)
 
     network = nodes.UnfoldedNetwork("network", (nodes.INPUT,), (1, 1, card.num_classes), apply)
     return _build_input_nodes(card.transform)[0], network
@@ -68,7 +66,7 @@ def _create_node(operation: topology.Operation, inputs: list[Node], weights: Wei
     (height, width, channels), values = inputs[0].shape, [weights[name] for name in operation.variables]
     names = operation.name, operation.inputs
 
-    def place_window(side: int, stride: int) -> tuple[nodes.Pads, int, int]:
+    def compute_window(side: int, stride: int) -> tuple[nodes.Pads, int, int]:
         """Returns the padding of a sliding window, and its output's height and width."""
         same_pads = nodes.compute_same_padding((height, width), side, stride)
         pads = same_pads if operation.same_padding else nodes.compute_symmetric_padding(side)
@@ -77,7 +75,7 @@ def _create_node(operation: topology.Operation, inputs: list[Node], weights: Wei
     match operation.kind:
         case "conv":
             kernel, bias = values if len(values) > 1 else (values[0], np.zeros_like(values[0][0, 0, 0]))
-            pads, rows, columns = place_window(len(kernel), operation.stride)
+            pads, rows, columns = compute_window(len(kernel), operation.stride)
             return Conv(*names, (rows, columns, len(bias)), kernel, bias, operation.stride, pads)
         case "batch_norm_relu":
             gamma, beta, mean, variance = values
@@ -86,7 +84,7 @@ def _create_node(operation: topology.Operation, inputs: list[Node], weights: Wei
         case "concat":
             return nodes.Concat(*names, (height, width, sum(node.shape[2] for node in inputs)))
         case "max_pool":
-            pads, rows, columns = place_window(3, 2)
+            pads, rows, columns = compute_window(3, 2)
             return nodes.MaxPool(*names, (rows, columns, channels), pads, after_relu=isinstance(inputs[0], Affine))
         case "average_pool":
             return nodes.AveragePool(*names, (height // 2, width // 2, channels))

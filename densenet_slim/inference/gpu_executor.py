@@ -11,10 +11,10 @@ from densenet_slim.backends.cuda.trial import Pass
 from densenet_slim.backends.gpu_costs import Workload
 from densenet_slim.backends.xla import XlaBackend
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
-from densenet_slim.graph import folding
 from densenet_slim.inference import runtimes
 from densenet_slim.nets import functional
 from densenet_slim.nets.backend import Backend
+from densenet_slim.nets.nets_factory import TRACE_LOCK
 
 _MIN_BATCH_SIZE = 16  # a GPU takes about as long for fewer images
 _MAX_BATCH_SIZE, _MAX_BATCH_PIXELS = 1024, 256 * 224**2
@@ -89,7 +89,7 @@ class GpuExecutor:
     def run_batch(self, end_point: str, pixels: np.ndarray | tf.Tensor, is_compiled: bool = True) -> tf.Tensor:
         """Starts one batch, and returns its result without waiting for it."""
         batch_size = len(pixels) if is_compiled else None
-        with folding.TRACE_LOCK:
+        with TRACE_LOCK:
             if (key := (end_point, batch_size)) not in self._traced:
                 backend = self._select_backend(len(pixels)) if is_compiled else Backend()
                 apply_network = functools.partial(self._apply_network, end_point, backend)

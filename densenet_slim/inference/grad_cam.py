@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from densenet_slim.checkpoints import topology
 from densenet_slim.inference.predictor import Predictor
-from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.utils.errors import UserError
 
 MIN_IMAGE_SIZE = 224
@@ -21,7 +21,7 @@ def is_available(predictor: Predictor) -> bool:
     """Returns whether `predictor` is a DenseNet checkpoint or an ensemble of them, which Grad-CAM requires."""
     if predictor.members:
         return all(map(is_available, predictor.members))
-    return predictor.checkpoint is not None and isinstance(predictor.card.spec, DenseNetSpec)
+    return predictor.checkpoint is not None and topology.is_foldable(predictor.card.spec)
 
 
 def check_available(predictor: Predictor) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from densenet_slim.backends.cpu.inference import inference_compiler
 from densenet_slim.backends.cpu.inference.inference_executor import CpuExecutor
-from densenet_slim.checkpoints import loading
+from densenet_slim.checkpoints import loading, topology
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.graph import folding, nodes
@@ -76,7 +76,7 @@ def create_predictor(checkpoint: LoadedCheckpoint, precision: str = "float32", b
     """
     on_gpu, is_densenet = _uses_gpu(backend), isinstance(checkpoint.card.spec, DenseNetSpec)
     precision = hardware.resolve_precision(precision, on_gpu)
-    if is_densenet and _can_use_cpu_kernels(precision, backend):
+    if _can_use_cpu_kernels(precision, backend) and topology.is_foldable(checkpoint.card.spec):
         executor = CpuExecutor(folding.fold_checkpoint(checkpoint), precision)
         functions: tuple[BatchFunction, BatchFunction] = executor.logits, executor.features
     elif backend == "cpu":

@@ -22,8 +22,7 @@ def build_checkpoint_functions(
     """Returns functions for the logits and the last feature maps. `precision` is the name of a dtype."""
     dtype = tf.as_dtype(precision)
     if on_gpu and backend != "tensorflow" and isinstance(checkpoint.card.spec, DenseNetSpec):
-        with folding.TRACE_LOCK:
-            executor = GpuExecutor(checkpoint, dtype, backend)
+        executor = GpuExecutor(checkpoint, dtype, backend)
         functions: tuple[BatchFunction, BatchFunction] = executor.compute_logits, executor.compute_features
     else:
         functions = build_tensorflow_functions(folding.fold_checkpoint(checkpoint), dtype, backend == "xla")

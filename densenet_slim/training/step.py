@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from densenet_slim.nets import functional
+from densenet_slim.nets.nets_factory import TRACE_LOCK
 from densenet_slim.training import losses
 from densenet_slim.training.config.backend_selection import compile_if
 from densenet_slim.training.config.planning import TrainingPlan
@@ -66,7 +67,8 @@ def build_step_runner(plan: TrainingPlan, state: TrainingState, pipeline: InputP
     def run_step(batch: Batch, stop: tf.Tensor, resident: tf.Tensor | None) -> tf.Tensor:
         # Seeds a network's stateful random ops, such as slim.dropout, in this function's graph only.
         tf.compat.v1.get_default_graph().seed = 1 + plan.options.seed + 1_000_003 * first_step
-        return cluster.get_local_value(cluster.strategy.run(replica_step, (batch, stop, resident)))
+        with TRACE_LOCK:
+            return cluster.get_local_value(cluster.strategy.run(replica_step, (batch, stop, resident)))
 
     def run_steps(batches: Iterator[Batch], count: int, stop: bool) -> StepResults:
         nonlocal resident_images

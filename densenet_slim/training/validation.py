@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from densenet_slim.inference.postprocessing import compute_probabilities
 from densenet_slim.nets import functional
+from densenet_slim.nets.nets_factory import TRACE_LOCK
 from densenet_slim.tasks.scoring import metrics
 from densenet_slim.training.config.backend_selection import compile_if
 from densenet_slim.training.config.planning import TrainingPlan
@@ -98,7 +99,8 @@ class Validator:
     def _gather_logits(self, pixels: tf.Tensor) -> tf.Tensor:
         strategy = self._plan.cluster.strategy
         # Given a compiled function itself, `run` would put all CPU replicas into one program on one device.
-        return strategy.gather(strategy.run(lambda shard: self._predict(shard), (pixels,)), 0)
+        with TRACE_LOCK:
+            return strategy.gather(strategy.run(lambda shard: self._predict(shard), (pixels,)), 0)
 
     def _compute_replica_logits(self, pixels: tf.Tensor) -> tf.Tensor:
         card, compute = self._plan.card, self._plan.compute

@@ -62,7 +62,8 @@ def describe_variables(card: ModelCard, seed: int, weight_decay: float) -> Netwo
         return NetworkVariables(create_random_weights(shapes, seed), outputs, head_names, frozenset(moving_names))
     height, width = card.transform.shape
     try:
-        return _describe_slim_variables(card, [1, height, width, channels], seed, weight_decay)
+        with nets_factory.TRACE_LOCK:
+            return _describe_slim_variables(card, [1, height, width, channels], seed, weight_decay)
     except ValueError as error:
         raise UserError(
             f"cannot train --model_name={card.spec.name} on {height}x{width}x{channels} images: {error}"

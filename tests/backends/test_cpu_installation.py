@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hardware.has_cpu_feature(
 
 
 def copy_package(directory):
-    for name in ("densenet_slim", "tests/helpers"):
+    for name in ("densenet_slim", "nets", "tests/helpers"):
         shutil.copytree(ROOT / name, directory / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "tests/backends/run_kernels.py", directory)
     return directory / "densenet_slim/backends/cpu"

@@ -64,6 +64,25 @@ def test_wheel_has_one_top_level_package(wheel_path):
     assert {f"densenet_slim/{name}" for name in expected} <= names
 
 
+def test_the_checkout_has_no_symbolic_link():
+    directories = [ROOT / name for name in ("densenet_slim", "nets", "datasets", "preprocessing", "scripts")]
+    assert not [path for directory in directories for path in directory.rglob("*") if path.is_symlink()]
+
+
+@pytest.mark.slow
+def test_an_editable_installation_exposes_one_package(tmp_path):
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*command, "--target", tmp_path / "site", "--editable", ROOT], check=True)
+    program = """
+import importlib.util, site
+site.addsitedir("site")
+from densenet_slim.datasets import dataset_factory
+from densenet_slim.nets import nets_factory
+print(nets_factory.__file__, *filter(importlib.util.find_spec, ["nets", "datasets", "preprocessing", "tests"]))
+"""
+    assert run_installed("", tmp_path, "-I", "-c", program).split() == [str(ROOT / "nets" / "nets_factory.py")]
+
+
 def test_source_distribution_builds_the_same_wheel(wheel_path, tmp_path):
     with tarfile.open(build_distribution("sdist", ROOT, tmp_path / "sdist")) as archive:
         archive.extractall(tmp_path / "source", filter="data")

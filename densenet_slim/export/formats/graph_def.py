@@ -8,8 +8,9 @@ from densenet_slim.checkpoints import loading
 from densenet_slim.data import factory
 from densenet_slim.export.formats import frozen_graph
 from densenet_slim.export.options import ExportOptions
-from densenet_slim.graph import folding, nodes
+from densenet_slim.graph import nodes
 from densenet_slim.nets import nets_factory
+from densenet_slim.nets.nets_factory import TRACE_LOCK
 from densenet_slim.transforms.image_size import to_shape
 from densenet_slim.utils.errors import UserError
 
@@ -24,7 +25,7 @@ def write_graph_def(path: pathlib.Path, options: ExportOptions) -> str:
     if num_classes < 1:
         raise UserError(f"--labels_offset={options.labels_offset} leaves no class")
     shape = [options.batch_size, *to_shape(size), 1 if options.load.use_grayscale else 3]
-    with folding.TRACE_LOCK, tf.Graph().as_default() as graph:
+    with TRACE_LOCK, tf.Graph().as_default() as graph:
         tf.compat.v1.get_variable_scope().set_use_resource(False)  # freeze_graph fails on resource variables
         images = tf.compat.v1.placeholder(tf.float32, shape, nodes.INPUT)
         logits, end_points = nets_factory.get_network_fn(spec, num_classes, is_training=options.is_training)(images)

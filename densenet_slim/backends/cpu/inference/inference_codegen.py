@@ -9,7 +9,7 @@ import numba
 from llvmlite import binding
 from numba import types
 
-from densenet_slim.backends.cpu.inference import inference_compiler
+from densenet_slim.backends.cpu.inference import llvm_target
 from densenet_slim.backends.cpu.inference.inference_jobs import Job
 from densenet_slim.backends.cpu.inference.inference_kernels import run_jobs
 
@@ -28,7 +28,7 @@ def build_module(precision: str) -> binding.ModuleRef:
 
 def compile_kernel(precision: str) -> bytes:
     """Returns the object file for this processor."""
-    module, machine = build_module(precision), inference_compiler.create_target_machine()
+    module, machine = build_module(precision), llvm_target.create_target_machine()
     for function in module.functions:
         if not function.is_declaration and function.name != "run_jobs":
             function.linkage = "internal"

@@ -16,6 +16,7 @@ from collections.abc import Callable
 import llvmlite
 from llvmlite import binding
 
+from densenet_slim.backends.cpu.inference.llvm_target import create_target_machine, describe_target
 from densenet_slim.utils import hardware
 from densenet_slim.utils.cache import Cache
 
@@ -34,23 +35,18 @@ def supports_precision(precision: str) -> bool:
 def prefetch_kernel(precision: str) -> None:
     """Starts to read or compile the object file of `load_kernel(precision)` in the background."""
     # The thread does not call LLVM, so that the process can exit while it runs.
-    threading.Thread(target=_load_object_code, args=[precision, _describe_target()], daemon=True).start()
+    threading.Thread(target=_load_object_code, args=[precision, describe_target()], daemon=True).start()
 
 
 @functools.cache
 def load_kernel(precision: str) -> Kernel:
     """Returns the kernel for `precision`. A call of it releases the GIL."""
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), create_target_machine())
-    engine.add_object_file(binding.ObjectFileRef.from_data(_load_object_code(precision, _describe_target())))
+    engine.add_object_file(binding.ObjectFileRef.from_data(_load_object_code(precision, describe_target())))
     engine.finalize_object()
     kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 6)(engine.get_function_address("run_jobs"))
     engine.detach()  # the code stays mapped until the process ends
     return kernel
-
-
-def _describe_target() -> list[str]:
-    """Returns the triple, the processor's name and its features."""
-    return [binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()]
 
 
 def _load_object_code(precision: str, target: list[str]) -> bytes:
@@ -72,11 +68,3 @@ def _compile(precision: str) -> bytes:
     from densenet_slim.backends.cpu.inference import inference_codegen  # an embedded interpreter may have no executable
 
     return inference_codegen.compile_kernel(precision)
-
-
-def create_target_machine() -> binding.TargetMachine:
-    """Returns LLVM's code generator for this processor."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    triple, cpu_name, features = _describe_target()
-    return binding.Target.from_triple(triple).create_target_machine(cpu_name, features, opt=3, jit=True)

@@ -1,0 +1,1 @@
+from nets.backend import *  # noqa: F403

@@ -1,0 +1,1 @@
+from nets.densenet import *  # noqa: F403

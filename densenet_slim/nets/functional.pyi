@@ -1,0 +1,1 @@
+from nets.functional import *  # noqa: F403

@@ -1,0 +1,1 @@
+from nets.layers import *  # noqa: F403

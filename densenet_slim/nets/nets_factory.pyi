@@ -1,0 +1,1 @@
+from nets.nets_factory import *  # noqa: F403

@@ -1,0 +1,1 @@
+from nets.specs import *  # noqa: F403
