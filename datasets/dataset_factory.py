@@ -6,7 +6,7 @@ The scripts import this module before they parse flags, so it does not import Te
 from typing import Any
 
 from densenet_slim.data.catalog import KNOWN_DATASETS, DatasetSpec
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import DataSettings
 
 datasets_map: dict[str, DatasetSpec] = KNOWN_DATASETS
 
@@ -17,9 +17,9 @@ def get_dataset(
     dataset_dir: str,
     file_pattern: str | None = None,
     reader: Any = None,
-    options: SourceOptions | None = None,
+    options: DataSettings | None = None,
 ) -> Any:
     """Returns one split as a `Dataset`. `densenet_slim.data.factory.get_dataset` documents the arguments."""
     from densenet_slim.data import factory
 
-    return factory.get_dataset(name, split_name, dataset_dir, file_pattern, reader, options or SourceOptions())
+    return factory.get_dataset(name, split_name, dataset_dir, file_pattern, reader, options)

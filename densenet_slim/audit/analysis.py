@@ -16,8 +16,7 @@ class ImageArrays:
 
     embeddings: np.ndarray  # float32 [N, D]
     thumbnails: np.ndarray  # uint8 [N, THUMBNAIL_SIZE, THUMBNAIL_SIZE]
-    labels: np.ndarray  # as `Dataset.labels`
-    class_count: int
+    choices: np.ndarray  # from `Task.list_choices`
     content_hashes: np.ndarray
     group_hashes: np.ndarray
 
@@ -29,6 +28,7 @@ class Analysis:
     duplicates: duplicates.Duplicates
     labels: label_errors.LabelScores
     outlier_scores: np.ndarray
+    component_ids: np.ndarray
 
 
 def analyze_images(arrays: ImageArrays, duplicate_threshold: float | None = None) -> Analysis:
@@ -44,6 +44,7 @@ def analyze_images(arrays: ImageArrays, duplicate_threshold: float | None = None
     component_ids = find_linked_components(matches.set_ids, arrays.group_hashes)
     return Analysis(
         matches,
-        label_errors.score_labels(embeddings, arrays.labels, component_ids, arrays.class_count),
+        label_errors.score_labels(embeddings, arrays.choices, component_ids),
         outliers.score_outliers(arrays.embeddings, vectors, component_ids),
+        component_ids,
     )

@@ -1,4 +1,4 @@
-"""The audit command: embeds every image of a data set, runs the checks, and writes audit.csv and audit.html."""
+"""The audit command: embeds every image of a data set, runs the checks, and writes the findings and a manifest."""
 
 import os
 from collections.abc import Sequence
@@ -6,19 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from densenet_slim.audit import analysis, embedding, findings, report
+from densenet_slim.audit import analysis, embedding, findings, regrouping, report
 from densenet_slim.audit.options import AuditOptions, AuditResult
 from densenet_slim.checkpoints import loading, training_set
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
+from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.data import factory
+from densenet_slim.data.conversion import manifest_file
 from densenet_slim.data.dataset import Dataset
-from densenet_slim.inference import runtimes
-from densenet_slim.transforms.image_size import format_image_size
 from densenet_slim.utils import files, progress, text
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import format_image_size
 from densenet_slim.utils.outputs import OutputGuard
 
-CSV_FILENAME, REPORT_FILENAME = "audit.csv", "audit.html"
+CSV_FILENAME, REPORT_FILENAME, MANIFEST_FILENAME = "audit.csv", "audit.html", "manifest.csv"
 
 
 @files.convert_io_errors()
@@ -29,12 +30,10 @@ def audit_dataset(options: AuditOptions) -> AuditResult:
         UserError: If the data or the model cannot be read, the model is an export, or an output cannot be written or
             would replace a file that audit did not write.
     """
-    if runtimes.detect_format(options.checkpoint_path):
-        raise UserError(
-            f"--checkpoint_path={options.checkpoint_path} is an export, which has no features; pass its checkpoint"
-        )
+    checkpoint = loading.load_checkpoint(
+        options.checkpoint_path, options.extract(LoadOptions, label_mode=None), needs_task=False
+    )
     splits = _open_splits(options)
-    checkpoint = loading.load_checkpoint(options.checkpoint_path, options.load)
     title = (
         os.path.basename(files.make_absolute(options.dataset_dir).rstrip("/"))
         if options.dataset_dir
@@ -43,15 +42,19 @@ def audit_dataset(options: AuditOptions) -> AuditResult:
     directory = files.make_absolute(options.audit_dir or f"audit_{title.removesuffix('.csv').replace('/', '_')}")
     guard = OutputGuard("audit", [checkpoint.source, *splits[0].input_paths])
     paths = [os.path.join(directory, filename) for filename in (CSV_FILENAME, REPORT_FILENAME)]
-    guard.check(paths)
-    checkpoint = embedding.adapt_transform(checkpoint, splits, keep_size=options.load.image_size is not None)
+    guard.check([*paths, manifest_path := os.path.join(directory, MANIFEST_FILENAME)])
+    checkpoint = embedding.adapt_transform(checkpoint, splits, keep_size=options.image_size is not None)
     notes = _describe_training_overlap(checkpoint, splits)
+    try:
+        manifest = None if files.is_remote(directory) else regrouping.read_source_manifest(splits)
+    except UserError as error:
+        manifest, notes = None, [*notes, f"{MANIFEST_FILENAME} was not written: {error}."]
     image_size = format_image_size(checkpoint.card.transform.size)
 
     with files.write_atomically(directory) as staging_directory:  # first, so that an unwritable path fails early
         image_count = sum(split.num_samples for split in splits)
         progress.print_message(f"Embedding {image_count:,} images with {checkpoint.source} at {image_size} pixels")
-        arrays = embedding.embed_splits(checkpoint, splits, options.batch_size, options.precision, options.load.backend)
+        arrays = embedding.embed_splits(checkpoint, splits, options.batch_size, options.precision, options.backend)
         scores = analysis.analyze_images(arrays, options.duplicate_threshold)
         result = findings.collect_findings(directory, splits, scores, notes)
         with tf.io.gfile.GFile(os.path.join(staging_directory, CSV_FILENAME), "w") as file:
@@ -70,16 +73,18 @@ def audit_dataset(options: AuditOptions) -> AuditResult:
         guard.check(paths)  # a reviewer may have edited the last audit.csv meanwhile
     guard.record(paths)
     _print_summary(result)
+    if manifest:
+        manifest_file.write_manifest(
+            regrouping.merge_duplicate_groups(manifest, result, scores.component_ids), manifest_path, guard
+        )
     return result
 
 
 def _open_splits(options: AuditOptions) -> list[Dataset]:
     """Opens every labeled split, with train first."""
-    name, directory = options.dataset_name, options.dataset_dir or ""
-    if not (split_names := factory.list_split_names(name, directory, options.source)):
-        raise UserError(f"--dataset_dir={directory} has no labeled split")
-    ordered_names = sorted(split_names, key=lambda split: split != "train")
-    return [factory.get_dataset(name, split, directory, options=options.source) for split in ordered_names]
+    if not (reader := factory.open_reader(options)).split_names:
+        raise UserError(f"--dataset_dir={options.dataset_dir} has no labeled split")
+    return list(map(reader.open_split, sorted(reader.split_names, key=lambda split: split != "train")))
 
 
 def _describe_training_overlap(checkpoint: LoadedCheckpoint, splits: Sequence[Dataset]) -> list[str]:

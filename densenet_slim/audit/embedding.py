@@ -73,8 +73,7 @@ def embed_splits(
     return ImageArrays(
         embeddings,
         thumbnails,
-        np.concatenate([split.labels for split in splits]),
-        splits[0].num_classes,
+        splits[0].task.list_choices(np.concatenate([split.labels for split in splits])),
         np.concatenate([split.content_hashes for split in splits]),
         np.concatenate([split.group_hashes for split in splits]),
     )

@@ -10,6 +10,7 @@ from densenet_slim.audit import label_errors, outliers
 from densenet_slim.audit.analysis import Analysis
 from densenet_slim.audit.options import AuditedImage, AuditResult, DuplicateSet, LabelError, Outlier
 from densenet_slim.data.dataset import Dataset
+from densenet_slim.tasks.base import Task
 from densenet_slim.utils import progress, text
 
 MIN_ERROR_PROBABILITY = 0.5
@@ -25,31 +26,31 @@ def list_images(splits: Sequence[Dataset]) -> list[AuditedImage]:
     """Returns the images of `splits`, in order."""
     images: list[AuditedImage] = []
     for split in splits:
-        for path, label in zip(split.list_filenames(), split.labels, strict=True):
-            names = [split.class_names[index] for index in (np.flatnonzero(label == 1) if label.ndim else [label])]
-            images.append(AuditedImage(len(images), path, split.split, tuple(names)))
+        for path, names in zip(split.list_filenames(), split.task.name_labels(split.labels), strict=True):
+            images.append(AuditedImage(len(images), path, split.split, names))
     return images
 
 
 def collect_findings(directory: str, splits: Sequence[Dataset], analysis: Analysis, notes: list[str]) -> AuditResult:
     """Returns the result for the `analysis` of `splits`. Its notes start with `notes`."""
     images, labels = list_images(splits), np.concatenate([split.labels for split in splits])
-    probabilities, class_names = analysis.labels.probabilities, splits[0].class_names
-    errors = []
-    for index in _rank_above(probabilities, MIN_ERROR_PROBABILITY):
-        class_id = analysis.labels.class_ids[index]
-        action = "replace" if labels.ndim == 1 else "remove" if labels[index, class_id] == 1 else "add"
-        errors.append(LabelError(images[index], float(probabilities[index]), action, class_names[class_id]))
+    probabilities, task = analysis.labels.probabilities, splits[0].task
+    errors = [
+        LabelError(
+            images[index], float(probabilities[index]), *task.describe_choice(*analysis.labels.corrections[index])
+        )
+        for index in _rank_above(probabilities, MIN_ERROR_PROBABILITY)
+    ]
     scores = analysis.outlier_scores
     return AuditResult(
         directory,
         images,
-        _list_duplicate_sets(images, labels, analysis),
+        _list_duplicate_sets(images, task, labels, analysis),
         errors,
         [Outlier(images[index], float(scores[index])) for index in _rank_above(scores, MIN_OUTLIER_SCORE)],
         probabilities,
         scores,
-        [*notes, *_describe_limits(analysis, labels, class_names)],
+        [*notes, *_describe_limits(analysis, task, labels)],
     )
 
 
@@ -86,33 +87,33 @@ def _rank_above(scores: np.ndarray, threshold: float) -> list[int]:
     return indices[np.argsort(-scores[indices], kind="stable")].tolist()
 
 
-def _list_duplicate_sets(images: list[AuditedImage], labels: np.ndarray, analysis: Analysis) -> list[DuplicateSet]:
+def _list_duplicate_sets(
+    images: list[AuditedImage], task: Task, labels: np.ndarray, analysis: Analysis
+) -> list[DuplicateSet]:
     """Sets across splits come first, then those with conflicting labels, and then the most similar."""
     members, sets = collections.defaultdict(list), []
     for index in np.flatnonzero(analysis.duplicates.matches >= 0):
         members[analysis.duplicates.set_ids[index]].append(index)
     for indices in members.values():
-        given = labels[indices]
-        has_conflict = ((given == 1).any(0) & (given == 0).any(0)).any() if labels.ndim == 2 else np.ptp(given) > 0
         set_images, similarity = [images[index] for index in indices], analysis.duplicates.similarities[indices].min()
         crosses_splits = len({image.split for image in set_images}) > 1
-        sets.append(DuplicateSet(set_images, float(similarity), crosses_splits, bool(has_conflict)))
+        sets.append(DuplicateSet(set_images, float(similarity), crosses_splits, task.has_conflict(labels[indices])))
     return sorted(sets, key=lambda each: (not each.crosses_splits, not each.has_conflicting_labels, -each.similarity))
 
 
-def _describe_limits(analysis: Analysis, labels: np.ndarray, class_names: list[str]) -> Iterator[str]:
-    is_multi_label, scores = labels.ndim == 2, analysis.labels
+def _describe_limits(analysis: Analysis, task: Task, labels: np.ndarray) -> Iterator[str]:
+    scores, choices = analysis.labels, task.list_choices(labels)
     unit = "images (duplicates, or the images of one group, count once)"
-    needed = f"{label_errors.MIN_CLASS_COMPONENTS} {'positive and as many negative ' if is_multi_label else ''}{unit}"
-    if scores.balanced_accuracy is None:
-        yield f"Labels were not checked: that needs {'a label' if is_multi_label else 'two classes'} with {needed}."
+    needed = f"{label_errors.MIN_CLASS_COMPONENTS} {unit} that have it, and as many that do not"
+    if not choices.shape[1]:
+        yield f"Labels were not checked: that does not apply to {task.title}."
+    elif scores.balanced_accuracy is None:
+        yield f"Labels were not checked: that needs a class with {needed}."
     else:
-        present_ids = np.arange(len(class_names)) if is_multi_label else np.unique(labels)
-        if names := [
-            text.truncate_text(class_names[index], 40) for index in present_ids[~scores.is_checked[present_ids]]
-        ]:
+        unchecked = [(x, option) for x, option in np.argwhere(~scores.is_checked) if (choices[:, x] == option).any()]
+        if names := list(dict.fromkeys(text.truncate_text(task.describe_choice(*each)[1], 40) for each in unchecked)):
             yield f"Labels not checked, because each needs {needed}: {progress.format_truncated_list(names)}."
-        chance = 1 / (2 if is_multi_label else scores.is_checked.sum())
+        chance = 1 / scores.is_checked.sum(1).max()
         if scores.balanced_accuracy < chance + _WEAK_ACCURACY_FRACTION * (1 - chance):
             yield (
                 f"The embeddings predict the labels with a balanced accuracy of only {scores.balanced_accuracy:.0%}, "

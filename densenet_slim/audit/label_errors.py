@@ -1,6 +1,5 @@
 """The probability that each label is wrong, from a cross-validated kernel discriminant and a model of label noise."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.metrics import recall_score
 from sklearn.preprocessing import normalize
 
-from densenet_slim.data.options import MASKED
+from densenet_slim.tasks.label_parsing import MASKED
 
 MIN_CLASS_COMPONENTS = 5
 _FOLD_COUNT = 10
@@ -26,63 +25,74 @@ _NOISE_PRIOR_COUNT = 20  # a pseudocount of correct labels, so that weak evidenc
 class LabelScores(NamedTuple):
     """The result of `score_labels`."""
 
-    probabilities: np.ndarray  # [N] that the label, or the most doubtful of several, is wrong; NaN if not checked
-    class_ids: np.ndarray  # [N]: the likeliest other class or, for multi-label data, that most doubtful label
-    is_checked: np.ndarray  # [classes]
+    probabilities: np.ndarray  # [N] that the image's most doubtful choice is wrong; NaN if none is checked
+    corrections: np.ndarray  # [N, 2]: that decision, and its likeliest other option
+    is_checked: np.ndarray  # [decisions, options]
     balanced_accuracy: float | None  # of the held-out predictions, against the given labels
 
 
-def score_labels(
-    embeddings: np.ndarray, labels: np.ndarray, component_ids: np.ndarray, class_count: int
-) -> LabelScores:
+def score_labels(embeddings: np.ndarray, choices: np.ndarray, component_ids: np.ndarray) -> LabelScores:
     """Scores each label with a classifier that was fitted without the image's whole component.
 
-    A class is checked if it occurs in MIN_CLASS_COMPONENTS components. For multi-label data, its absence must too.
+    An option is checked if it occurs in MIN_CLASS_COMPONENTS components, and another option of its decision does too.
 
     Args:
         embeddings: float32 [N, D], with standardized columns.
-        labels: [N] of class ids, or [N, classes] of 1, 0 and MASKED.
+        choices: The result of `Task.list_choices`, [N, decisions].
         component_ids: [N], equal for images that must not be evidence for each other.
-        class_count: The number of classes.
     """
-    is_multi_label = labels.ndim == 2
-    if is_multi_label:
-        counts = np.minimum(*(_count_components(sparse.csr_array(labels == value), component_ids) for value in (0, 1)))
-    else:
-        counts = _count_components(_encode_one_hot(labels, class_count), component_ids)
-    is_checked = counts >= MIN_CLASS_COMPONENTS
-    probabilities, class_ids = np.full(len(labels), np.nan), np.full(len(labels), -1)
-    if len(checked_ids := np.flatnonzero(is_checked)) < (1 if is_multi_label else 2):
-        return LabelScores(probabilities, class_ids, np.zeros(class_count, bool), None)
-    if is_multi_label:
-        rows = np.flatnonzero((labels[:, is_checked] != MASKED).any(1))
-        score, targets = _score_multi_label, labels[rows][:, is_checked]
-    else:
-        rows = np.flatnonzero(is_checked[labels])
-        score, targets = _score_single_label, np.searchsorted(checked_ids, labels[rows])
-    features, folds = _map_to_kernel_space(embeddings, rows), assign_folds(targets, component_ids[rows])
-    probabilities[rows], columns, accuracy = score(features, targets, folds)
-    class_ids[rows] = checked_ids[columns]
-    return LabelScores(probabilities, class_ids, is_checked, accuracy)
+    shape = choices.shape[1], int(choices.max(initial=0)) + 1
+    is_checked = _count_components(_encode_choices(choices), component_ids).reshape(shape) >= MIN_CLASS_COMPONENTS
+    is_checked &= is_checked.sum(1, keepdims=True) > 1
+    choices = np.where(is_checked[np.arange(shape[0]), choices], choices, MASKED)
+    probabilities, corrections = np.full(len(choices), -1.0), np.zeros((len(choices), 2), int)
+    if not len(rows := np.flatnonzero((choices != MASKED).any(1))):
+        return LabelScores(probabilities * np.nan, corrections, is_checked, None)
+    membership = _encode_choices(choices[rows], shape[1])[:, np.flatnonzero(is_checked)]
+    features, folds = _map_to_kernel_space(embeddings, rows), assign_folds(membership, component_ids[rows])
+    logits, has_evidence = _predict_held_out(features, membership, folds, int(is_checked.any(1).sum()))
+    accuracies, column_decisions = [], np.nonzero(is_checked)[0]
+    for decision in np.unique(column_decisions):
+        options, is_known = np.flatnonzero(is_checked[decision]), choices[rows, decision] != MASKED
+        cells = np.ix_(is_known, column_decisions == decision)
+        known, labels, known_logits = (
+            rows[is_known],
+            np.searchsorted(options, choices[rows[is_known], decision]),
+            logits[cells],
+        )
+        accuracies.append(recall_score(labels, known_logits.argmax(1), average="macro"))
+        given = np.arange(len(labels)), labels
+        errors = np.where(has_evidence[cells][given], _compute_error_probabilities(known_logits, labels), -1)
+        known_logits[given], is_worse = -np.inf, errors > probabilities[known]
+        probabilities[known[is_worse]] = errors[is_worse]
+        corrections[known[is_worse], 0], corrections[known[is_worse], 1] = (
+            decision,
+            options[known_logits.argmax(1)[is_worse]],
+        )
+    return LabelScores(
+        np.where(probabilities < 0, np.nan, probabilities), corrections, is_checked, float(np.mean(accuracies))
+    )
 
 
-def assign_folds(labels: np.ndarray, component_ids: np.ndarray) -> np.ndarray:
-    """Returns each image's fold, [N]. Components are sorted by their rarest class, and then assigned in rotation."""
-    positives = sparse.csr_array(labels == 1) if labels.ndim == 2 else _encode_one_hot(labels, labels.max() + 1)
-    rarity_ranks = np.argsort(np.argsort(-positives.sum(0))) + 1
+def assign_folds(membership: sparse.csr_array, component_ids: np.ndarray) -> np.ndarray:
+    """Returns each image's fold, [N]. Components are sorted by their rarest option, and then assigned in rotation."""
+    rarity_ranks = np.argsort(np.argsort(-membership.sum(0))) + 1
     _, inverse = np.unique(component_ids, return_inverse=True)
     keys = np.zeros(inverse.max() + 1)
-    np.maximum.at(keys, inverse, positives.multiply(rarity_ranks).max(1).toarray().ravel())
+    np.maximum.at(keys, inverse, membership.multiply(rarity_ranks).max(1).toarray().ravel())
     return np.argsort(np.argsort(keys, kind="stable"))[inverse] % _FOLD_COUNT
 
 
-def _encode_one_hot(ids: np.ndarray, id_count: int) -> sparse.csr_array:
-    return sparse.csr_array((np.ones(len(ids), np.float32), (np.arange(len(ids)), ids)), (len(ids), id_count))
+def _encode_choices(choices: np.ndarray, option_count: int | None = None) -> sparse.csr_array:
+    """Returns [N, decisions * options], with 1 for each selected option."""
+    (rows, decisions), count = np.nonzero(choices != MASKED), option_count or int(choices.max(initial=0)) + 1
+    entries = np.ones(len(rows), np.float32), (rows, decisions * count + choices[rows, decisions])
+    return sparse.csr_array(entries, (len(choices), choices.shape[1] * count))
 
 
 def _count_components(membership: sparse.csr_array, component_ids: np.ndarray) -> np.ndarray:
     """Returns the number of components that have an image in each column of `membership`, [N, classes]."""
-    return ((_encode_one_hot(component_ids, component_ids.max() + 1).T @ membership) > 0).sum(0)
+    return ((_encode_choices(component_ids[:, None]).T @ membership) > 0).sum(0)
 
 
 def _map_to_kernel_space(embeddings: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -101,58 +111,23 @@ def _list_chunks(row_count: int) -> list[slice]:
     return [slice(start, start + _CHUNK_ROWS) for start in range(0, row_count, _CHUNK_ROWS)]
 
 
-def _iterate_folds(
-    features: np.ndarray, membership: sparse.csr_array, folds: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
-    """Yields each fold's rows, and of all other rows: each column's count and mean, and the second-moment matrix."""
-    moments, sums, counts = features.T @ features, membership.T @ features, membership.sum(0)
-    for fold in np.unique(folds):
-        rows = np.flatnonzero(folds == fold)
-        held_out, fold_counts = features[rows], (counts - membership[rows].sum(0)).astype(np.float32)
-        means = (sums - membership[rows].T @ held_out) / np.maximum(fold_counts, 1)[:, None]
-        yield rows, fold_counts, means, moments - held_out.T @ held_out
-
-
-def _solve_discriminant(scatter: np.ndarray, row_count: int, directions: np.ndarray) -> np.ndarray:
-    """Returns [D, K]: the inverse of the shrunk covariance, times each row of `directions`."""
-    covariance = scatter / max(row_count, 1)
-    ridge = _SHRINKAGE * np.trace(covariance) / len(covariance) + 1e-6
-    covariance[np.diag_indices_from(covariance)] += ridge
-    return linalg.cho_solve(linalg.cho_factor(covariance), directions.T)
-
-
-def _score_single_label(
-    features: np.ndarray, labels: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Returns each label's probability of being wrong, each image's likeliest other class, and the accuracy."""
-    logits, has_evidence = np.empty((len(labels), labels.max() + 1), np.float32), np.empty(len(labels), bool)
-    for rows, counts, means, moments in _iterate_folds(features, _encode_one_hot(labels, logits.shape[1]), folds):
-        weights = _solve_discriminant(moments - (means.T * counts) @ means, len(labels) - len(rows), means)
-        logits[rows] = features[rows] @ weights - (means.T * weights).sum(0) / 2
-        has_evidence[rows] = counts[labels[rows]] > 0
-    accuracy = recall_score(labels, logits.argmax(1), average="macro")
-    probabilities = np.where(has_evidence, _compute_error_probabilities(logits, labels), np.nan)
-    logits[np.arange(len(labels)), labels] = -np.inf
-    return probabilities, logits.argmax(1), float(accuracy)
-
-
-def _score_multi_label(
-    features: np.ndarray, labels: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Returns each image's highest probability of a wrong label, that label's column, and the mean accuracy."""
-    margins = np.empty(labels.shape, np.float32)
-    membership = sparse.csr_array(np.hstack([labels == 0, labels == 1]), dtype=np.float32)
-    for rows, counts, means, moments in _iterate_folds(features, membership, folds):
-        negative, positive = np.split(means, 2)
-        weights = _solve_discriminant(moments, len(labels) - len(rows), positive - negative)
-        margins[rows] = features[rows] @ weights - ((positive + negative).T * weights).sum(0) / 2
-        margins[rows] *= np.minimum(*np.split(counts, 2)) > 0
-    probabilities, accuracies = np.zeros(labels.shape), []
-    for column, is_known in enumerate(labels.T != MASKED):
-        targets, logits = labels[is_known, column].astype(int), margins[is_known, column, None] * [0, 1]
-        probabilities[is_known, column] = _compute_error_probabilities(logits, targets)
-        accuracies.append(recall_score(targets, logits.argmax(1), average="macro"))
-    return probabilities.max(1), probabilities.argmax(1), float(np.mean(accuracies))
+def _predict_held_out(
+    features: np.ndarray, membership: sparse.csr_array, folds: np.ndarray, decision_count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each option's linear discriminant, fitted on the other folds, and whether those have that option."""
+    logits, has_evidence = np.empty(membership.shape, np.float32), np.empty(membership.shape, bool)
+    moments, sums, totals = features.T @ features, membership.T @ features, membership.sum(0)
+    for rows in (np.flatnonzero(folds == fold) for fold in np.unique(folds)):
+        held_out, counts = features[rows], (totals - membership[rows].sum(0)).astype(np.float32)
+        means = (sums - membership[rows].T @ held_out) / np.maximum(counts, 1)[:, None]
+        # The covariance within an option, averaged over the decisions.
+        covariance = (moments - held_out.T @ held_out - (means.T * counts) @ means / decision_count) / max(
+            len(folds) - len(rows), 1
+        )
+        covariance[np.diag_indices_from(covariance)] += _SHRINKAGE * np.trace(covariance) / len(covariance) + 1e-6
+        weights = linalg.cho_solve(linalg.cho_factor(covariance), means.T)
+        logits[rows], has_evidence[rows] = held_out @ weights - (means.T * weights).sum(0) / 2, counts > 0
+    return logits, has_evidence
 
 
 def _compute_error_probabilities(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

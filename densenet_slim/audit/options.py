@@ -5,23 +5,23 @@ import dataclasses
 import numpy as np
 
 from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import DatasetOptions
+from densenet_slim.inference.options import HARDWARE, ComputeSettings, define_precision
+from densenet_slim.utils.settings import COMMON, Path, define
 
 
-@dataclasses.dataclass(frozen=True)
-class AuditOptions:
-    """The flags of `densenet-slim audit`."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AuditOptions(ComputeSettings, LoadOptions, DatasetOptions):
+    """`label_mode` describes the data, since only the model's features are used."""
 
-    dataset_dir: str | None = None
-    dataset_name: str | None = None
-    audit_dir: str | None = None
-    checkpoint_path: str = "hf:timm/densenet121.tv_in1k"
-    batch_size: int = 32
-    precision: str = "auto"
-    duplicate_threshold: float | None = None
-    max_report_findings: int = 60
-    load: LoadOptions = LoadOptions()
-    source: SourceOptions = SourceOptions()
+    audit_dir: Path | None = define(None, "The output directory. Default: audit_<name of the data set>.", group=COMMON)
+    checkpoint_path: Path = define("hf:timm/densenet121.tv_in1k", "The weights that embed the images.", group=COMMON)
+    duplicate_threshold: float | None = define(
+        None, "The lowest similarity of near-duplicates. Default: 0.9, and up to 0.99 among look-alikes.", 0.5, 1
+    )
+    max_report_findings: int = define(60, "Findings of each kind in audit.html.", 1)
+    batch_size: int = define(32, "Images per batch.", 1, group=HARDWARE)
+    precision: str = define_precision("auto")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class AuditedImage:
     index: int
     path: str  # relative to the data set's source, or '<split>:<record>'
     split: str
-    labels: tuple[str, ...]  # its class or, for multi-label data, its positive labels
+    labels: tuple[str, ...]  # its class, its positive labels, or its targets
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from densenet_slim.tasks.label_parsing import sort_names
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.progress import format_truncated_list, print_message
 
 if TYPE_CHECKING:
+    from densenet_slim.checkpoints.model_card import ModelCard
     from densenet_slim.data.dataset import Dataset
 
 BACKGROUND = "background"
@@ -93,31 +95,32 @@ def map_class_ids(model_names: Sequence[str], data_names: Sequence[str], labels_
     return np.array([output_ids.get(key, -1) for key in data_keys])
 
 
-def align_labels(
-    model_names: Sequence[str], multi_label: bool, dataset: "Dataset", labels_offset: int = 0
-) -> np.ndarray:
-    """Returns `dataset.labels` as the model's class ids: [N], or [N, classes] with -1 for classes that the data lacks.
+def align_labels(card: "ModelCard", dataset: "Dataset", labels_offset: int = 0) -> np.ndarray:
+    """Returns `dataset.labels` for the outputs of the model `card`.
 
     Raises:
-        UserError: If `multi_label` differs from the data set's, or a label in use has no output.
+        UserError: If the tasks differ, a label in use has no output, or the order of unnamed outputs is ambiguous.
     """
-    if multi_label != dataset.multi_label:
-        kinds = ("single-label", "multi-label")
-        raise UserError(f"the model is {kinds[multi_label]}, and the data is {kinds[dataset.multi_label]}")
-    output_ids = map_class_ids(model_names, dataset.class_names, labels_offset)
-    used_labels = np.arange(dataset.num_classes) if multi_label else np.unique(dataset.labels)
-    if unknown := [repr(dataset.class_names[label]) for label in used_labels if output_ids[label] < 0]:
+    model_names, data_names = card.class_names, dataset.class_names
+    if card.task.label_key != dataset.task.label_key:
+        raise UserError(f"the model is {card.task.title}, and the data is {dataset.task.title}")
+    if not card.has_class_names and sorted(data_names) != sort_names(data_names):
+        raise UserError(
+            "the model's outputs have no names, and the classes are numbers, which Keras and torchvision order as text "
+            "(0, 1, 10, 11, 2) if they are directories; pass --class_names_file, with the outputs' names in order"
+        )
+    output_ids = map_class_ids(model_names, data_names, labels_offset)
+    if len(model_names) == len(data_names) == 1:  # such as the target of `age` and of --label_pattern
+        output_ids[:] = 0 if not card.has_class_names or "label" in (*model_names, *data_names) else output_ids
+    used_labels = dataset.task.list_used_classes(dataset.labels)
+    if unknown := [repr(data_names[label]) for label in used_labels if output_ids[label] < 0]:
         known_names = format_truncated_list(list(map(repr, model_names)), 3)
         raise UserError(
             f"the classes disagree: the model has {len(model_names)} ({known_names}), --dataset_dir has "
             f"{dataset.num_classes}, and the model has no output for {format_truncated_list(unknown, 3)}"
         )
-    model_keys, data_keys = _make_comparison_keys(model_names, dataset.class_names)
+    model_keys, data_keys = _make_comparison_keys(model_names, data_names)
     if renamed := [label for label in used_labels if model_keys[output_ids[label]] != data_keys[label]]:
-        pairs = [f"{dataset.class_names[label]!r} as {model_names[output_ids[label]]!r}" for label in renamed]
+        pairs = [f"{data_names[label]!r} as {model_names[output_ids[label]]!r}" for label in renamed]
         print_message(f"Matching differently named classes by index: {format_truncated_list(pairs, 3)}")
-    if not multi_label:
-        return output_ids[dataset.labels]
-    labels = np.full((dataset.num_samples, len(model_names)), -1, np.int8)
-    labels[:, output_ids] = dataset.labels
-    return labels
+    return dataset.task.map_labels(dataset.labels, output_ids, len(model_names))

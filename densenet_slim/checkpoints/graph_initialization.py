@@ -8,7 +8,6 @@ import tensorflow as tf
 from densenet_slim.checkpoints import loading
 from densenet_slim.checkpoints.importers import assembly
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
-from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.utils.errors import UserError
 
 tf1 = tf.compat.v1
@@ -33,7 +32,7 @@ def create_init_fn(
             missing from them or has another shape.
     """
     if isinstance(checkpoint := checkpoint_path, str | os.PathLike):
-        checkpoint = loading.load_weights(os.fspath(checkpoint), LoadOptions())
+        checkpoint = loading.load_weights(checkpoint)
         if getattr(checkpoint.card.spec, "same_padding", False):  # a graph built by name would give wrong logits
             raise UserError(
                 f"{checkpoint.source} needs SAME padding in the stem; read it with load_weights, build the network "

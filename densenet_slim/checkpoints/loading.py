@@ -11,34 +11,47 @@ import re
 import numpy as np
 from absl import logging
 
+from densenet_slim import tasks
 from densenet_slim.checkpoints import storage, topology
-from densenet_slim.checkpoints.importers import assembly, timm_weights
-from densenet_slim.checkpoints.model_card import (
-    CROSS_FIT_KEY,
-    TARGET_KEY,
-    TRAINING_SET_KEY,
-    CorruptCheckpointError,
-    LoadedCheckpoint,
-    ModelCard,
-)
-from densenet_slim.checkpoints.options import LoadOptions
+from densenet_slim.checkpoints.importers import assembly, resolver, timm_weights
+from densenet_slim.checkpoints.model_card import CorruptCheckpointError, LoadedCheckpoint, ModelCard
+from densenet_slim.checkpoints.options import LoadOptions, ModelSettings
+from densenet_slim.data.sources.tables import csv_table
 from densenet_slim.nets.specs import NAMED_SPECS, NetworkSpec, SlimSpec
-from densenet_slim.transforms.image_size import ImageSize, format_image_size, to_shape
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import ImageSize, format_image_size, to_shape
 
 _DENSENET_VARIABLE = re.compile(f".*/(weights|biases|gamma|beta|moving_mean|moving_variance)({storage.EMA_SUFFIX})?")
+_DEFAULT_OPTIONS = LoadOptions()
 _TRAINING_STATE = re.compile(r".*/(Adadelta|Adagrad|Adam|Ftrl|Momentum|Muon|RMSProp)(_1)?|loss_scale|has_model_card")
 
 
-def load_checkpoint(path: str, options: LoadOptions) -> LoadedCheckpoint:
-    """Like `load_weights`, but also raises UserError unless the classifier and every variable are present."""
+def load_checkpoint(
+    path: str | os.PathLike[str], options: LoadOptions = _DEFAULT_OPTIONS, needs_task: bool = True
+) -> LoadedCheckpoint:
+    """Like `load_weights`, but raises UserError if a variable is absent or, with `needs_task`, the task unknown."""
     checkpoint = load_weights(path, options)
     card = checkpoint.card
     if checkpoint.classifier_error:
         raise UserError(f"{checkpoint.source} can only be fine-tuned: {checkpoint.classifier_error}")
     if not card.class_names:
         raise UserError(f"{checkpoint.source} has no classifier; fine-tune it first with train_image_classifier.py")
+    if needs_task and not (checkpoint.declares_task or options.label_mode):
+        raise UserError(
+            f"{checkpoint.source} does not say what its {card.num_classes} outputs are; pass --label_mode=single for a "
+            "softmax over classes, --label_mode=multi for a sigmoid on each, or --label_mode=regression"
+        )
+    settings = card.run["settings"] if card.run else {}
+    if (
+        needs_task
+        and not card.task.thresholds
+        and (settings.get("target_sensitivity") or settings.get("target_specificity"))
+    ):
+        raise CorruptCheckpointError(
+            f"{checkpoint.source} lacks the run's operating point, which is fitted to the weights of a validation; "
+            f"use the run's {storage.BEST_DIRECTORY}/ directory, or resume it to its next validation"
+        )
     if card.run is None or isinstance(card.spec, SlimSpec):  # a SlimSpec's function can change after training
         shapes = _get_variable_shapes(card)
         assembly.check_shapes(checkpoint.source, checkpoint.weights, shapes)
@@ -47,7 +60,7 @@ def load_checkpoint(path: str, options: LoadOptions) -> LoadedCheckpoint:
     return checkpoint
 
 
-def load_weights(path: str, options: LoadOptions) -> LoadedCheckpoint:
+def load_weights(path: str | os.PathLike[str], options: LoadOptions = _DEFAULT_OPTIONS) -> LoadedCheckpoint:
     """Returns the weights at `path`, which may be incomplete, with `options` applied to their model card.
 
     Args:
@@ -58,7 +71,11 @@ def load_weights(path: str, options: LoadOptions) -> LoadedCheckpoint:
         UserError: If `path` is missing or corrupt, a weight is not finite, or `options` contradict the card.
     """
     checkpoint = _read_any_format(path, options)
-    card, transform = checkpoint.card, checkpoint.card.transform
+    is_fixed = checkpoint.declares_task and bool(checkpoint.card.run or not checkpoint.is_tf_checkpoint)
+    card, transform = (
+        apply_label_options(checkpoint.card, checkpoint.source, options, is_fixed),
+        checkpoint.card.transform,
+    )
     if isinstance(card.spec, SlimSpec):
         from densenet_slim.nets import nets_factory
 
@@ -121,49 +138,60 @@ def check_image_size(spec: NetworkSpec, size: ImageSize) -> None:
         )
 
 
-def _read_any_format(path: str, options: LoadOptions) -> LoadedCheckpoint:
-    if path.startswith(timm_weights.HUB_PREFIX):
-        return timm_weights.import_timm_repository(path)
-    path = files.make_absolute(path)
+def _read_any_format(checkpoint_path: str | os.PathLike[str], options: LoadOptions) -> LoadedCheckpoint:
+    kind, path = resolver.resolve_path(checkpoint_path)
     reader = functools.partial(_read_tf_checkpoint, use_ema=options.moving_average_decay != 0)
-    if files.is_directory(path):
-        if checkpoint := storage.read_newest_checkpoint(path, reader):
-            if not _has_stopped_early(checkpoint.card):
-                return checkpoint
-            return storage.read_newest_checkpoint(os.path.join(path, storage.BEST_DIRECTORY), reader) or checkpoint
-        if not files.exists(os.path.join(path, "model.safetensors")):
-            raise UserError(f"no checkpoint in {path}")
-        path = os.path.join(path, "model.safetensors")
-    prefix = re.sub(r"\.(index|meta|json|data-\d+-of-\d+)$", "", path)
-    if files.exists(prefix + ".index"):
-        return reader(prefix)
-    if not files.exists(path):
-        raise UserError(f"no checkpoint at {path}")
-    if path.lower().endswith(".safetensors"):
-        return timm_weights.import_timm_file(path)
-    if path.lower().endswith((".pt", ".pth", ".bin", ".pkl")):
-        raise UserError(f"{path} is a pickle, which can run code; save its weights as .safetensors")
-    from densenet_slim.checkpoints.importers import keras_weights  # h5py is slow to import
+    if kind == "run" and (checkpoint := storage.read_newest_checkpoint(path, reader)):
+        best_directory = os.path.join(path, storage.BEST_DIRECTORY)
+        return (
+            _has_stopped_early(checkpoint.card) and storage.read_newest_checkpoint(best_directory, reader) or checkpoint
+        )
+    if kind in ("hub", "safetensors"):
+        return timm_weights.import_timm_repository(path) if kind == "hub" else timm_weights.import_timm_file(path)
+    if kind == "keras":
+        from densenet_slim.checkpoints.importers import keras_weights  # h5py is slow to import
 
-    if path.lower().endswith(keras_weights.SUFFIXES):
         return keras_weights.import_keras_file(path)
+    if kind == "pytorch":
+        raise UserError(f"{path} is a pickle, which can run code; save its weights as .safetensors")
+    if kind == "folds":
+        fold = resolver.list_fold_directories(path)[0]
+        raise UserError(f"--checkpoint_path={path} is a cross-validation directory; pass one fold, such as {fold}")
+    if kind != "checkpoint":
+        raise UserError(f"--checkpoint_path={path} is an export; pass the checkpoint that it was made from")
     try:
-        return reader(path)  # TensorFlow's oldest checkpoints are one file
+        return reader(path)
     except CorruptCheckpointError:
+        if files.exists(path + ".index"):
+            raise
         raise UserError(f"{path} is not a checkpoint, a .safetensors file or Keras weights (.h5, .keras)") from None
+
+
+def apply_label_options(card: ModelCard, source: str, options: ModelSettings, is_fixed: bool) -> ModelCard:
+    """Applies --class_names_file and --label_mode. With `is_fixed`, the outputs' activation cannot change.
+
+    Raises:
+        UserError: If they contradict the card of `source`.
+    """
+    task = card.task
+    if options.class_names_file:
+        names = tuple(
+            filter(None, map(str.strip, csv_table.read_text(os.fspath(options.class_names_file)).splitlines()))
+        )
+        if len(set(names)) != len(names) or len(names) != card.num_classes or (card.run and names != card.class_names):
+            raise UserError(
+                f"--class_names_file={options.class_names_file} has {len(set(names))} different names in {len(names)} "
+                f"lines, but {source} has {'its own ' * bool(card.run)}{task.describe_outputs()}"
+            )
+        card, task = dataclasses.replace(card, has_class_names=True), dataclasses.replace(task, class_names=names)
+    task_class = tasks.TASKS[options.label_mode or task.name]
+    if is_fixed and task_class.activation != task.activation:
+        raise UserError(f"{source} is a {task.title} model; omit --label_mode={options.label_mode}")
+    return dataclasses.replace(card, task=task_class.decode(task.encode()))
 
 
 def _has_stopped_early(card: ModelCard) -> bool:
     return bool(card.run and card.run["progress"]["stopped_early"])
-
-
-def _remove_calibration(card: ModelCard, prefix: str) -> ModelCard:
-    """Returns the card for the raw weights of a run that validated its averaged ones. Version 1 cards are unchanged."""
-    if not card.run or TRAINING_SET_KEY not in card.run or (card.temperature == 1 and not card.thresholds):
-        return card
-    logging.get_absl_logger().warning("Ignoring the temperature and thresholds of %s's averaged weights.", prefix)
-    run = {key: value for key, value in card.run.items() if key not in (TARGET_KEY, CROSS_FIT_KEY)}
-    return dataclasses.replace(card, temperature=1.0, thresholds=None, run=run)
 
 
 def _read_tf_checkpoint(prefix: str, use_ema: bool) -> LoadedCheckpoint:
@@ -178,6 +206,12 @@ def _read_tf_checkpoint(prefix: str, use_ema: bool) -> LoadedCheckpoint:
     ema_weights = {
         name: tensors[name + storage.EMA_SUFFIX] for name in weights if use_ema and name + storage.EMA_SUFFIX in tensors
     }
-    if not use_ema and len(weights) < len(tensors):
-        card = _remove_calibration(card, prefix)
+    if (
+        not use_ema
+        and len(weights) < len(tensors)
+        and card.training_set_digest
+        and card.task != card.task.remove_calibration()
+    ):
+        logging.get_absl_logger().warning("Ignoring the temperature and thresholds of %s's averaged weights.", prefix)
+        card = dataclasses.replace(card, task=card.task.remove_calibration())
     return LoadedCheckpoint(card, weights | ema_weights, prefix, step, bool(ema_weights), is_tf_checkpoint=True)

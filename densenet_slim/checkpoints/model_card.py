@@ -2,25 +2,24 @@
 
 import dataclasses
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from densenet_slim import tasks
+from densenet_slim.checkpoints.migration import cards
+from densenet_slim.data.settings import DataSettings, format_intensity_range
 from densenet_slim.nets.specs import DenseNetSpec, NetworkSpec, SlimSpec
+from densenet_slim.tasks.base import Task
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
-FORMAT_VERSION = 2
-# Keys of `ModelCard.run`.
-TRAINING_SET_KEY = "training_set"
-POSITIVE_CLASS_KEY = "positive_class"  # a class id
-TARGET_KEY = "threshold_target"  # {"sensitivity": value} or {"specificity": value}
-CROSS_FIT_KEY = "cross_fitted_thresholds"
-FOLD_KEY = "fold"  # {"index": value, "count": value}
+FORMAT_VERSION = 3
+FOLD_KEY = "fold"  # in `ModelCard.run`: {"index": value, "count": value}
 Weights = dict[str, np.ndarray]  # float32, by variable name
 
-# Stored JSON key -> field name. The keys belong to format version 1, and stay when a field is renamed.
+# Stored JSON key -> field name. The keys stay when a field is renamed.
 _SPEC_KEYS = {"name": "name", "blocks": "blocks", "growth": "growth", "stem_channels": "stem_channels", "stem": "stem"}
 _SPEC_KEYS |= {"bottleneck": "bottleneck", "compression": "compression", "extra_pool": "extra_pool"}
 _SPEC_KEYS |= {"same_padding": "same_padding", "epsilon": "epsilon"}
@@ -28,9 +27,9 @@ _SLIM_SPEC_KEYS = {"name": "name", "default_image_size": "default_image_size"}
 _TRANSFORM_KEYS = {"size": "size", "channels": "channels", "geometry": "geometry", "crop_fraction": "crop_fraction"}
 _TRANSFORM_KEYS |= {"short_side": "short_side", "interpolation": "interpolation"}
 _TRANSFORM_KEYS |= {"mean": "mean", "std": "std", "per_image": "per_image"}
-_CARD_KEYS = {"class_names": "class_names", "multi_label": "multi_label", "thresholds": "thresholds", "run": "run"}
-_VERSION_2_CARD_KEYS = _CARD_KEYS | {"intensity_range": "intensity_range"}
-_CALIBRATED_CARD_KEYS = _VERSION_2_CARD_KEYS | {"temperature": "temperature"}
+_CARD_KEYS = {"run": "run", "intensity_range": "intensity_range", "data_settings": "data_settings"}
+_CARD_KEYS |= {"training_set": "training_set_digest", "has_class_names": "has_class_names"}
+Options = TypeVar("Options", bound=DataSettings)
 
 
 class CorruptCheckpointError(UserError):
@@ -39,45 +38,58 @@ class CorruptCheckpointError(UserError):
 
 @dataclasses.dataclass(frozen=True)
 class ModelCard:
-    """Everything but the weights that is required to run a model."""
+    """Everything but the weights that is required to run a model.
+
+    Attributes:
+        run: The trainer's settings and progress. None for imported weights and for exports.
+        intensity_range: The values of high-bit-depth images that map to 0 and 255.
+        data_settings: How the training data was read. The key `group_column` is present if that data had groups.
+        training_set_digest: That of the file that lists what the model trained on. It is '' for imported weights, and
+            None if the model was stored without it.
+        has_class_names: False if the class names are only the outputs' indices.
+    """
 
     spec: NetworkSpec
     transform: Transform
-    class_names: tuple[str, ...]
-    multi_label: bool = False
-    thresholds: tuple[float, ...] | None = None  # each class's, on calibrated probabilities; two classes: (1 - t, t)
-    run: dict[str, Any] | None = None  # the trainer's settings and progress
-    intensity_range: tuple[float, float] | None = None  # the values of deep images that map to 0 and 255
-    temperature: float = 1.0  # the divisor of the logits that calibrates the probabilities
+    task: Task
+    run: dict[str, Any] | None = None
+    intensity_range: tuple[float, float] | None = None
+    data_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    training_set_digest: str | None = ""
+    has_class_names: bool = True
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.task.class_names
 
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
 
-    @property
-    def has_version_1_split(self) -> bool:
-        """Whether the run was started by release 0.2.0, and so keeps that release's split, order and pixels."""
-        return self.run is not None and self.run["settings"].get("split_version", 1) == 1
+    def complete_settings(self, options: Options) -> Options:
+        """Adds the settings of the training data that `options` does not give, so that data is read as it was.
 
-    def to_json(self) -> str:
-        """Returns the card as JSON, in the oldest format version whose readers honor all of it."""
-        version_2_features = (
-            self.intensity_range,
-            TRAINING_SET_KEY in (self.run or {}),
-            self.temperature != 1,
-            self.thresholds and not self.multi_label,
-            self.transform.geometry == "pad" or isinstance(self.transform.size, tuple),
-        )
-        version, card_keys = (2, _VERSION_2_CARD_KEYS) if any(version_2_features) else (1, _CARD_KEYS)
-        card_keys = _CALIBRATED_CARD_KEYS if self.temperature != 1 else card_keys
+        Raises:
+            UserError: If `options` has another --intensity_window.
+        """
+        window = format_intensity_range(self.intensity_range)
+        if self.intensity_range and options.intensity_range not in (None, self.intensity_range):
+            raise UserError(f"the model has --intensity_window={window}; omit the flag")
+        implied: dict[str, Any] = {"label_mode": self.task.name, "intensity_window": window.split(",")}
+        if self.task.label_shape and self.has_class_names and "label_pattern" not in self.data_settings:
+            implied["label_columns"] = list(self.class_names)
+        return options.inherit(implied | self.data_settings)
+
+    def to_json(self, **entries: object) -> str:
+        """Returns the card as JSON, with further `entries` that `from_json` ignores."""
         spec = encode_fields(self.spec, _SPEC_KEYS if isinstance(self.spec, DenseNetSpec) else _SLIM_SPEC_KEYS)
         nested = {"spec": spec, "transform": encode_fields(self.transform, _TRANSFORM_KEYS)}
-        fields = {"format_version": version} | nested | encode_fields(self, card_keys)
-        return json.dumps(fields, indent=1) + "\n"
+        fields = {"format_version": FORMAT_VERSION} | nested | self.task.encode() | encode_fields(self, _CARD_KEYS)
+        return json.dumps(fields | entries, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes, source: str) -> "ModelCard":
-        """Parses the output of `to_json`. `source` names the checkpoint in error messages.
+        """Parses a card of any released format. `source` is the checkpoint's prefix or the export's path.
 
         Raises:
             CorruptCheckpointError: If `text` is not a valid card.
@@ -85,13 +97,14 @@ class ModelCard:
         """
         try:
             fields = json.loads(text)
-            version = fields.pop("format_version")
-            if version <= FORMAT_VERSION:
+            if (version := fields["format_version"]) <= FORMAT_VERSION:
+                fields = fields if version == FORMAT_VERSION else cards.upgrade_card(fields, source)
                 is_densenet = "blocks" in fields["spec"]
                 spec_class, keys = (DenseNetSpec, _SPEC_KEYS) if is_densenet else (SlimSpec, _SLIM_SPEC_KEYS)
-                spec = spec_class(**decode_fields(fields.pop("spec"), keys))
-                transform = Transform(**decode_fields(fields.pop("transform"), _TRANSFORM_KEYS))
-                return cls(spec, transform, **decode_fields(fields, _CALIBRATED_CARD_KEYS))
+                spec = spec_class(**decode_fields(fields["spec"], keys))
+                transform = Transform(**decode_fields(fields["transform"], _TRANSFORM_KEYS))
+                others = decode_fields({key: fields[key] for key in _CARD_KEYS}, _CARD_KEYS)
+                return cls(spec, transform, tasks.decode_task(fields), **others)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise CorruptCheckpointError(f"the model card of {source} is corrupt") from None
         raise UserError(f"{source} has format version {version}, but this release reads up to {FORMAT_VERSION}")
@@ -109,6 +122,7 @@ class LoadedCheckpoint:
     is_tf_checkpoint: bool = False  # as opposed to timm's or Keras's weights
     classifier_error: str | None = None  # why the file's classifier was not imported
     revision: str | None = None  # the commit of a Hub repository
+    declares_task: bool = True  # False if the file does not show whether a softmax follows the logits
 
     @property
     def pinned_path(self) -> str:

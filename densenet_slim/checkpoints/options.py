@@ -1,17 +1,29 @@
-"""The options for loading a model, shared by eval, export and classify. Imports no TensorFlow."""
+"""The options for loading a model, shared by eval, export, classify and audit. Imports no TensorFlow."""
 
 import dataclasses
+import functools
 
-from densenet_slim.transforms.image_size import ImageSize
+from densenet_slim.tasks import TaskSettings
+from densenet_slim.utils.image_size import ImageSize
+from densenet_slim.utils.settings import Path, define
+
+_define = functools.partial(define, group="The model")
+CHECKPOINT_HELP = "A training directory, a checkpoint, a file of weights, hf:OWNER/NAME, or an export."
 
 
-@dataclasses.dataclass(frozen=True)
-class LoadOptions:
-    """Slim's model flags. None selects the model card's value."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings(TaskSettings):
+    """None selects the model card's value."""
 
-    model_name: str | None = None  # must agree with the weights
-    preprocessing_name: str | None = None  # must agree with the card, if the weights have one
-    image_size: ImageSize | None = None
-    use_grayscale: bool = False
-    moving_average_decay: float | None = None  # None: averaged weights where kept; 0: never; else: required
-    backend: str = "auto"  # for running the model, not for reading it
+    class_names_file: Path | None = _define(None, "One name a line, for weights that have none.")
+    model_name: str | None = _define(None, "The network. Weights name their own; this must agree.")
+    preprocessing_name: str | None = _define(None, "For weights that have no model card.")
+    use_grayscale: bool = _define(False, "Convert images to grayscale first.")
+    moving_average_decay: float | None = _define(
+        None, "Averaged (EMA) weights are used where the run kept them. 0 uses the raw weights; others require EMA."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions(ModelSettings):
+    image_size: ImageSize | None = _define(None, "The input's side or HEIGHTxWIDTH, if not the model's own.")

@@ -51,7 +51,7 @@ def write_checkpoint(directory: str, step: int, tensors: Mapping[str, Any], card
             tf.raw_ops.SaveV2(
                 prefix=staged, tensor_names=[*tensors], shape_and_slices=[""] * len(values), tensors=values
             )
-        files.write_bytes(staged + ".json", card.to_json().encode())
+        files.write_bytes(staged + ".json", card.to_json(index_digest=_compute_index_digest(staged)).encode())
         files.write_bytes(os.path.join(staging_directory, "checkpoint"), state.encode())
     for old_prefix in earlier_prefixes[keep - 1 :]:
         for suffix in reversed(_SUFFIXES):
@@ -109,6 +109,7 @@ def read_checkpoint(
 
     Raises:
         CorruptCheckpointError: If a checksum fails, a file is unreadable, or a required model card is missing.
+        UserError: If the model card belongs to other weights.
     """
     has_card = files.exists(prefix + ".json")
     read_tensors = tensor_bundle.read_tensors if has_card and not files.is_remote(prefix) else _read_with_tensorflow
@@ -116,10 +117,20 @@ def read_checkpoint(
         tensors = read_tensors(prefix, lambda name: name == _HAS_CARD or is_selected(name))
     except get_tensorflow_errors(OSError, ValueError, IndexError, RuntimeError) as error:
         raise CorruptCheckpointError(f"{prefix} is corrupt ({str(error).splitlines()[0][:200]})") from None
-    card = read_card(prefix)
+    card, filename = read_card(prefix), f"{os.path.basename(prefix)}.json"
     if card is None and _HAS_CARD in tensors:
-        raise CorruptCheckpointError(f"{prefix} lacks its model card, {os.path.basename(prefix)}.json")
+        raise CorruptCheckpointError(f"{prefix} lacks its model card, {filename}")
+    digest = card and json.loads(files.read_bytes(prefix + ".json")).get("index_digest")
+    if card and (_HAS_CARD not in tensors or digest not in (None, _compute_index_digest(prefix))):
+        raise UserError(
+            f"{filename} is the model card of other weights than {prefix}; copy theirs, or delete it if slim wrote them"
+        )
     return {name: value for name, value in tensors.items() if is_selected(name)}, card
+
+
+def _compute_index_digest(prefix: str) -> str:
+    """The index has a checksum of every tensor, so its digest identifies the weights."""
+    return files.compute_digest([files.read_bytes(prefix + ".index")])[:16]
 
 
 def _read_with_tensorflow(prefix: str, is_selected: Callable[[str], bool]) -> dict[str, np.ndarray]:

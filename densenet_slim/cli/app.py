@@ -1,7 +1,6 @@
 """Runs a command as a process: parses its flags, prepares the import of TensorFlow, and prints an error as one line."""
 
 import contextlib
-import dataclasses
 import inspect
 import json
 import os
@@ -11,7 +10,8 @@ from types import ModuleType
 
 from absl import app, flags, logging
 
-from densenet_slim.cli import settings, startup
+from densenet_slim.cli import help_text, startup
+from densenet_slim.utils import settings
 from densenet_slim.utils.errors import UserError, extract_error_message, get_tensorflow_errors
 
 
@@ -19,11 +19,22 @@ def run_command(command: ModuleType) -> None:
     """Parses `sys.argv`, runs the command, and exits the process.
 
     Args:
-        command: A module with a `Flags` dataclass and a function `main(flags)`, or `main(flags, *paths)` if it takes
+        command: A module with a `Settings` class `Options`, and `main(options)`, or `main(options, *paths)` if it takes
             positional arguments. Its docstring is the usage text.
     """
-    sys.modules["__main__"].__doc__ = command.__doc__  # absl's --help prints the main module's docstring and flags
-    for field in dataclasses.fields(command.Flags):
+    try:
+        if requests := {"-h", "-?", "--help", "--helpshort", "--helpfull"}.intersection(sys.argv[1:]):
+            print(help_text.format_help(command.__doc__ or "", command.Options, "--helpfull" in requests), flush=True)
+            sys.exit(0)
+        startup.restart_with_huge_pages()  # before a --flagfile is read, which can be a pipe
+        _define_flags(command)
+        app.run(lambda argv: _run_main(command, argv[1:]), flags_parser=_parse_flags)
+    except BrokenPipeError:  # the reader, such as `head`, closed the pipe
+        os._exit(141)
+
+
+def _define_flags(command: ModuleType) -> None:
+    for field in command.Options.list_fields():
         parser, description = settings.create_parser(field), field.metadata["help"]
         if isinstance(parser, flags.BooleanParser):
             flags.DEFINE_bool(field.name, field.default, description, module_name=sys.argv[0])  # type: ignore[arg-type]
@@ -31,7 +42,6 @@ def run_command(command: ModuleType) -> None:
             choices = f"<{'|'.join(parser.enum_values)}>: " if isinstance(parser, flags.EnumParser) else ""
             serializer = flags.CsvListSerializer(",") if field.type == list[str] | None else flags.ArgumentSerializer()
             flags.DEFINE(parser, field.name, field.default, choices + description, flags.FLAGS, serializer, sys.argv[0])
-    app.run(lambda argv: _run_main(command, argv[1:]), flags_parser=_parse_flags)
 
 
 def expand_flag_files(arguments: list[str]) -> list[str]:
@@ -59,12 +69,13 @@ def _run_main(command: ModuleType, paths: list[str]) -> None:
     if paths and not inspect.getfullargspec(command.main).varargs:
         sys.exit(f"error: unexpected argument {paths[0]!r}; flags are written --name=value")
     try:
-        command_flags = command.Flags(**{name: flags.FLAGS[name].value for name in vars(command.Flags())})
-        startup.restart_with_huge_pages()
+        given = [field.name for field in command.Options.list_fields() if flags.FLAGS[field.name].present]
+        options = command.Options(**{name: flags.FLAGS[name].value for name in given})
         startup.configure_command()
-        command.main(command_flags, *paths)
-    except BrokenPipeError:  # the reader, such as `head`, closed the pipe
-        os._exit(141)
+        command.main(options, *paths)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

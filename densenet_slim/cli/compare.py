@@ -7,37 +7,28 @@ docs/statistics.md describes the outputs.
 """
 
 import dataclasses
-import os
 from typing import TYPE_CHECKING
 
-from densenet_slim.cli.settings import Path, Settings, define
 from densenet_slim.evaluation.options import CompareOptions, create_entry_error
+from densenet_slim.utils import files
+from densenet_slim.utils.errors import UserError
 
 if TYPE_CHECKING:
     from densenet_slim.evaluation.comparison.comparer import CompareResult
 
-
-@dataclasses.dataclass
-class Flags(Settings):
-    paths: list[str] | None = define(
-        None, "Eval directories or runs, baseline first. The command takes them as arguments."
-    )
-    compare_dir: Path = define(CompareOptions.compare_dir, "The directory for comparison.html and comparison.json.")
+Options = CompareOptions
 
 
-def run(flags: Flags) -> "CompareResult":
+def run(options: Options) -> "CompareResult":
     """Compares `paths` with the first, writes the page and the JSON to `compare_dir`, and returns the differences."""
-    options = flags.build_options(CompareOptions, paths=tuple(map(os.fspath, flags.paths or ())))
-    from densenet_slim.utils import files
-
-    for path in options.paths:
-        if not files.is_directory(files.make_absolute(path)):
-            raise create_entry_error(path)
+    if len(paths := options.paths or []) < 2:
+        raise UserError(f"compare needs at least two eval directories or runs, not {len(paths)}")
+    for path in (path for path in paths if not files.is_directory(files.make_absolute(path))):
+        raise create_entry_error(path)
     from densenet_slim.evaluation.comparison import comparer
 
     return comparer.compare_runs(options)
 
 
-def main(flags: Flags, *paths: str) -> None:
-    result = run(dataclasses.replace(flags, paths=[*(flags.paths or ()), *paths]))
-    print("\n".join(result.format_lines()))
+def main(options: Options, *paths: str) -> None:
+    print("\n".join(run(dataclasses.replace(options, paths=[*(options.paths or ()), *paths])).format_lines()))

@@ -1,43 +1,40 @@
 """Reports a mistyped model or path before TensorFlow is imported. The checks themselves are the library's."""
 
 from densenet_slim.checkpoints import loading, storage
-from densenet_slim.checkpoints.importers.timm_weights import HUB_PREFIX
+from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.inference import ensemble, runtimes
+from densenet_slim.data import store_factory
+from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.transforms import preset_names
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
 
-def check_names(options: LoadOptions) -> None:
-    """Raises UserError for an unknown --model_name or --preprocessing_name of a network without weights."""
-    if options.model_name:
-        loading.resolve_spec(options.model_name)
-    if options.preprocessing_name not in (None, "", options.model_name):
-        preset_names.resolve_preset_name(options.preprocessing_name or "")
-
-
-def check_weights(path: str, options: LoadOptions) -> None:
-    """Raises `loading.load_weights`'s UserError if `path` has no weights, or a name in `options` is unknown.
-
-    It loads the weights only in those cases, since their card can define a name. Exports and folds are not checked.
-    """
-    if files.is_remote(path) or runtimes.detect_format(path) or ensemble.list_fold_directories(path):
-        return
-    if not (_has_weights(path) and _has_known_names(options)):
-        loading.load_weights(path, options)
-
-
-def _has_weights(path: str) -> bool:
-    local_path = files.make_absolute(path)
-    if files.is_directory(local_path):
-        return bool(storage.list_checkpoints(local_path))
-    return path.startswith(HUB_PREFIX) or files.exists(local_path) or files.exists(f"{local_path}.index")
-
-
-def _has_known_names(options: LoadOptions) -> bool:
+def check_model(path: str | None, options: LoadOptions) -> None:
+    """Raises UserError if `path` is not None and has no model, or if a name in `options` is unknown."""
+    location = None if path is None else resolver.resolve_path(path)
     try:
-        check_names(options)
+        if options.model_name:
+            loading.resolve_spec(options.model_name)
+        if options.preprocessing_name not in (None, "", options.model_name):
+            preset_names.resolve_preset_name(options.preprocessing_name or "")
     except UserError:
-        return False
-    return True
+        if not location:
+            raise
+        if not location.is_export and location.kind != "folds":  # The model card can define the name.
+            loading.load_weights(location.path, options)
+
+
+def check_training_inputs(options: TrainOptions) -> None:
+    """Checks the paths and names of train. A resumed run's card gives its network and its data settings."""
+    train_dir = files.make_absolute(options.train_dir)
+    is_resumed = storage.list_checkpoints(train_dir) or resolver.list_fold_directories(train_dir)
+    if not is_resumed:
+        preprocessing_name = None if options.checkpoint_path else options.preprocessing_name
+        check_model(
+            options.checkpoint_path or None,
+            LoadOptions(model_name=options.model_name, preprocessing_name=preprocessing_name),
+        )
+    store_factory.check_location(options, options.dataset_split_name.split("+"))
+    if not is_resumed:
+        store_factory.check_source_flags(options)

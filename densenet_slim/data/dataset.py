@@ -11,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from densenet_slim.data.images.intensity import IntensityRange
-from densenet_slim.data.options import SplitOrigin
 from densenet_slim.data.records import indexing, schema, shard_cache
 from densenet_slim.data.records.decoder import Decoder
 from densenet_slim.data.records.index import Index
+from densenet_slim.data.settings import DataSettings, SplitOrigin
+from densenet_slim.tasks.base import Task
 from densenet_slim.utils import cache_entries, files, tf_data_options
 
 _READER_COUNT = 8
@@ -29,20 +30,22 @@ class Dataset:
     """The result of `dataset_factory.get_dataset`. Record indices start at 0 and follow `data_sources`.
 
     Attributes:
-        split_origin: 'official' for a public set's split, 'carved' for the train and validation splits that the
+        split_origin: 'official' for a public set's split, HELD_OUT for the train and validation splits that the
             converter made from one pool, and 'user' for all others.
         is_unsplit: Whether the source was the user's and defined no split.
-        split_seed: The seed of a carved split.
-        intensity_range: The sample values of deep images that became 0 and 255. None if the data set has no deep
-            image, or if each was scaled separately.
+        split_seed: The seed of a held-out split.
+        intensity_range: The sample values of high-bit-depth images that became 0 and 255. None if the data set has no
+            such image, or if each was scaled separately.
         input_paths: The files and image directories that no output may replace or be written into.
-        is_scaled_per_image: Whether the data set has deep images, and each was scaled separately.
+        settings: Those that decided its labels, splits and groups.
+        source_path: The directory or table that it was converted from, if that is known.
+        is_scaled_per_image: Whether the data set has such images, and each was scaled separately.
         lease: Keeps a conversion in the cache for the lifetime of this object.
     """
 
     name: str
     split: str
-    class_names: list[str] = dataclasses.field(repr=False)
+    task: Task = dataclasses.field(repr=False)
     flip: bool  # Whether a horizontal flip preserves the class.
     data_sources: list[str] = dataclasses.field(repr=False)
     reader: Any  # For slim's DatasetDataProvider. The methods below do not use it.
@@ -53,8 +56,14 @@ class Dataset:
     split_seed: int
     intensity_range: IntensityRange | None
     input_paths: list[str] = dataclasses.field(repr=False)
+    settings: DataSettings = dataclasses.field(repr=False)
+    source_path: str | None = None
     is_scaled_per_image: bool = False
     lease: cache_entries.Lease | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(self.task.class_names)
 
     @property
     def num_samples(self) -> int:
@@ -62,7 +71,7 @@ class Dataset:
 
     @property
     def num_classes(self) -> int:
-        return len(self.class_names)
+        return len(self.task.class_names)
 
     @property
     def items_to_descriptions(self) -> dict[str, str]:
@@ -74,7 +83,7 @@ class Dataset:
 
     @property
     def labels(self) -> np.ndarray:
-        """int64 [records]; for multi-label data, int8 [records, classes] of 1, 0, and -1 for masked."""
+        """Each record's labels, as `task` defines them. Class ids are int64 [records]."""
         return self.index.labels
 
     @property
@@ -86,10 +95,6 @@ class Dataset:
     def group_hashes(self) -> np.ndarray:
         """uint64 [records], with 0 for a record without a group."""
         return self.index.group_hashes
-
-    @property
-    def multi_label(self) -> bool:
-        return self.labels.ndim == 2
 
     @property
     def channels(self) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,6 +32,12 @@ def hash_group(group: str, namespace: str | None = None) -> int:
     """Returns a 64-bit hash of the id `group` within `namespace`, or NO_GROUP if `group` is empty."""
     digest = hashlib.sha256(json.dumps(["group", namespace or "", group]).encode()).digest()
     return int.from_bytes(digest[:8], "little") if group else NO_GROUP
+
+
+def hash_groups(groups: Sequence[str], namespace: str | None) -> np.ndarray:
+    """Returns uint64 [N], the `hash_group` of each of `groups`."""
+    hashes = {group: hash_group(group, namespace) for group in set(groups)}
+    return np.array([hashes[group] for group in groups], np.uint64)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,42 +1,51 @@
-"""The common representation of the converter's inputs, and helpers for their readers."""
+"""The one description of a source: a table of each image's path, labels, split and group."""
 
-import bisect
 import dataclasses
-import gzip
-import itertools
 import os
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.data import identity
+from densenet_slim.data.settings import DataSettings
+from densenet_slim.tasks.base import Task
+from densenet_slim.tasks.label_parsing import LabelCells
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
-MAX_ARRAY_BYTES = 2 << 30  # Of one CIFAR or idx file, decompressed.
-CHUNK_SIZE = 8  # Rows per task of the thread pool.
+CHUNK_SIZE = 8  # rows per task of the thread pool
+UNLISTED = ""  # the split of an image that the split lists omit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Source:
-    """A table with one row per image. `read_row` must be thread-safe."""
+class Manifest:
+    """A table with one row per image.
 
-    class_names: list[str]
-    names: Sequence[str]  # The path of each image, or '' where it has none.
-    labels: np.ndarray  # [rows] of class ids, or [rows, classes] of 1, 0 and -1.
+    Attributes:
+        names: The path of each image, or '' where it has none.
+        read_row: Returns a row's path, encoded bytes, or pixels. It is thread-safe.
+        groups: Rows of one group stay in one split. '' is no group.
+        digest: A hash of the files' listing or contents.
+        messages: What the reader selected and excluded.
+        root: The directory that stored names are relative to.
+        file_status: The `files.stat_files` of the files whose contents `digest` does not cover.
+        group_origin: What `groups` were read from, for the summary.
+        settings: Those that the source was read with.
+    """
+
+    task: Task
+    names: Sequence[str]
+    labels: np.ndarray
     splits: Sequence[str]
-    read_row: Callable[[int], str | bytes | np.ndarray]  # A row's path, encoded bytes, or pixels.
-    groups: Sequence[str] | None = None  # Rows of one group stay in one split. '' is no group.
-    digest: str = ""  # A hash of the files' listing or contents.
-    messages: Sequence[str] = ()  # Exclusions and assumptions, printed during conversion.
-    root: str = ""  # The directory that stored names are relative to.
-    # The `files.stat_files` of the files whose contents `digest` does not cover.
+    read_row: Callable[[int], str | bytes | np.ndarray]
+    groups: Sequence[str] | None = None
+    digest: str = ""
+    messages: Sequence[str] = ()
+    root: str = ""
     file_status: np.ndarray = dataclasses.field(default_factory=lambda: files.stat_files([]))
-    group_origin: str = ""  # What `groups` were read from, for the summary.
-    uses_patient_ids: bool = True  # Whether a DICOM image without a group gets its PatientID as one.
-    group_namespace: str | None = None
-    ambiguities: Sequence[str] = ()  # Assumptions that need a flag. A new conversion raises the first as an error.
+    group_origin: str = ""
+    settings: DataSettings = DataSettings()
 
     def get_relative_name(self, row: int) -> str:
         """Returns the path of `row` relative to `root`, or '' if it has none."""
@@ -44,77 +53,87 @@ class Source:
 
     def compute_group_hashes(self) -> np.ndarray:
         """Returns uint64 [rows], the hash of each row's group."""
-        if not (groups := self.groups):
-            return np.full(len(self.labels), identity.NO_GROUP, np.uint64)
-        hashes = {group: identity.hash_group(group, self.group_namespace) for group in set(groups)}
-        return np.array([hashes[group] for group in groups], np.uint64)
+        return identity.hash_groups(self.groups or [""] * len(self.labels), self.settings.group_namespace)
 
     def describe_row(self, row: int) -> str:
         """Returns the path of `row`, or its split and index if it has no path."""
         return self.get_relative_name(row) or f"{self.splits[row]} image {row - self.splits.index(self.splits[row])}"
 
+    def iterate_csv_rows(self, directory: str) -> Iterator[Sequence[str]]:
+        """Yields the header and the rows of a CSV in `directory`. Paths below that directory are relative."""
+        columns = self.task.format_cells(self.labels)
+        paths = (name.removeprefix(os.path.join(directory, "")).replace(os.sep, "/") for name in self.names)
+        yield ["path", *columns, "split", "group"]
+        yield from zip(paths, *columns.values(), self.splits, self.groups or [""] * len(self.labels), strict=True)
 
-def build_file_source(
-    class_names: list[str], paths: list[str], labels: np.ndarray, splits: Sequence[str], root: str
-) -> Source:
-    """Returns the source of the image files `paths`, whose stored names are relative to `root`."""
-    status = files.stat_files(paths)
-    digest = files.compute_listing_digest(paths, root, status)
-    return Source(class_names, paths, labels, splits, paths.__getitem__, digest=digest, root=root, file_status=status)
+    def list_csv_flags(self) -> list[str]:
+        """Returns the flags without which that CSV is not read as this manifest."""
+        cells, flags = LabelCells("", self.task.format_cells(self.labels), str), []
+        try:
+            task = tasks.parse_labels(cells, None).task
+            is_detected = task.name == self.task.name and set(task.class_names) == set(self.task.class_names)
+        except UserError:
+            is_detected = False
+        if not is_detected:
+            flags = [f"--label_mode={self.task.name}"]
+            flags += ["--label_separator=none"] * (list(cells.columns) == ["label"])
+            flags += ["--blank_labels=mask"] * (len(cells.columns) > 1 and self.task.has_classes)
+        flags += [f"--group_namespace={self.settings.group_namespace}"] * bool(self.settings.group_namespace)
+        flags += [f"--intensity_window={','.join(self.settings.intensity_window or ())}"] * bool(
+            self.settings.intensity_window
+        )
+        return flags + ["--group_column=none"] * (not self.settings.detects_groups)
 
 
-def build_array_source(class_names: list[str], parts: Sequence[tuple[str, str, np.ndarray, np.ndarray]]) -> Source:
-    """Concatenates `parts`, each (filename, split, uint8 images [N, height, width, channels], labels [N]).
+def build_file_manifest(
+    paths: Sequence[str],
+    cells: LabelCells,
+    splits: Sequence[str],
+    groups: Sequence[str],
+    root: str,
+    settings: DataSettings,
+) -> Manifest:
+    """Returns the labeled rows, sorted by path. Several rows for one image become one.
 
-    Raises UserError if a part has the wrong number of labels or a label out of range.
+    `paths`, `cells`, `splits` and, unless it is empty, `groups` have an entry for each row.
+
+    Raises:
+        UserError: If a label is invalid, or the rows of one image contradict each other.
     """
-    for file, _, pixels, labels in parts:
-        if labels.shape != (len(pixels),):
-            raise UserError(f"{file}: {len(pixels):,} images but {labels.size:,} labels")
-        if len(invalid := np.flatnonzero((labels < 0) | (labels >= len(class_names)))):
+    task, labels, is_labeled, messages = tasks.parse_labels(cells, settings.label_mode)
+    row_by_key: dict[tuple[str, str], int] = {}
+    excluded: dict[str, list[int]] = {"have no label": [], "repeat an earlier row": [], "no split list names": []}
+    for row, key in enumerate(zip(paths, splits, strict=True)):
+        if splits[row] == UNLISTED or not is_labeled[row]:
+            excluded["have no label" if splits[row] else "no split list names"].append(row)
+        elif (first_row := row_by_key.setdefault(key, row)) == row:
+            continue
+        elif np.array_equal(labels[first_row], labels[row], equal_nan=True):
+            excluded["repeat an earlier row"].append(row)
+        elif (merged := task.merge_labels(labels[first_row], labels[row])) is not None:
+            labels[first_row] = merged
+        else:
             raise UserError(
-                f"{file}, image {invalid[0]}: label {labels[invalid[0]]} is out of range for {len(class_names)} classes"
+                f"{cells.locate_row(row)}: {paths[row]} has another label at {cells.locate_row(first_row)}; correct "
+                "one, or pass --label_mode=multi if an image has the classes of all its rows"
             )
-    starts = [0, *itertools.accumulate(len(labels) for *_, labels in parts)]
-
-    def read_row(row: int) -> np.ndarray:
-        part = bisect.bisect_right(starts, row) - 1
-        return parts[part][2][row - starts[part]]
-
-    return Source(
-        class_names,
-        names=[""] * starts[-1],
-        labels=np.concatenate([labels for *_, labels in parts]).astype(np.int64),
-        splits=[split for _, split, _, labels in parts for _ in labels],
-        read_row=read_row,
-        digest=files.compute_digest(image.tobytes() for _, _, pixels, _ in parts for image in pixels),
+    for reason, rows in excluded.items():
+        examples = "; ".join(cells.locate_row(row).removeprefix(os.path.join(root, "")) for row in rows[:3])
+        messages = [*messages, f"Excluded {len(rows):,} images that {reason}, such as {examples}"] if rows else messages
+    rows = [row_by_key[key] for key in sorted(row_by_key)]
+    if not (names := [paths[row] for row in rows]):
+        raise UserError(f"{cells.path} has no labeled image in any split")
+    status, prefix = files.stat_files(names), os.path.join(root, "")
+    return Manifest(
+        task,
+        names,
+        labels[rows],
+        [splits[row] for row in rows],
+        names.__getitem__,
+        [groups[row] for row in rows] if groups else None,
+        files.compute_listing_digest(names, root, status),
+        messages,
+        root if all(name.startswith(prefix) for name in names) else os.path.dirname(os.path.commonprefix(names)),
+        status,
+        settings=settings,
     )
-
-
-def map_class_ids(class_names: Sequence[str]) -> Mapping[str, int]:
-    """Returns the id of each class name."""
-    return {name: class_id for class_id, name in enumerate(class_names)}
-
-
-def map_files_by_name(path: str) -> dict[str, str]:
-    """Maps base names to paths, for the file `path` or the files in the directory `path` and its subdirectories."""
-    if not os.path.isdir(path):
-        return {os.path.basename(path): path}
-    entries = sorted(entry.path for entry in os.scandir(path))
-    directories = [entry for entry in entries if os.path.isdir(entry) and os.access(entry, os.R_OK)]
-    nested_entries = sorted(entry.path for directory in directories for entry in os.scandir(directory))
-    return {os.path.basename(file): file for file in nested_entries + entries if os.path.isfile(file)}
-
-
-def read_array_file(path: str) -> bytes:
-    """Returns the contents of `path`, decompressed if it ends in .gz. Raises UserError if truncated or too large."""
-    try:
-        with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:
-            data = bytearray()
-            while len(data) <= MAX_ARRAY_BYTES and (block := file.read(1 << 20)):
-                data += block
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise UserError(f"{path} is not a valid gzip file; download it again") from None
-    if len(data) > MAX_ARRAY_BYTES:
-        raise UserError(f"{path} is larger than the limit of {MAX_ARRAY_BYTES >> 30} GiB")
-    return bytes(data)

@@ -7,12 +7,13 @@ from scipy.sparse import coo_matrix, csr_matrix
 from scipy.sparse.csgraph import connected_components
 
 from densenet_slim.data.identity import NO_GROUP
+from densenet_slim.tasks.base import Task
 
 _MAX_HASH = np.iinfo(np.uint64).max
 
 
 def select_validation(
-    labels: np.ndarray, content_hashes: np.ndarray, group_hashes: np.ndarray, fraction: float, seed: int = 0
+    task: Task, labels: np.ndarray, content_hashes: np.ndarray, group_hashes: np.ndarray, fraction: float, seed: int = 0
 ) -> np.ndarray:
     """Selects about `fraction` of the examples for validation.
 
@@ -21,7 +22,8 @@ def select_validation(
     absent from a split gets one component moved there, unless that removes a class from the training split.
 
     Args:
-        labels: [N] of class ids, or [N, classes] of 1, 0 and -1.
+        task: Gives the classes of `labels`.
+        labels: Each example's.
         content_hashes: uint64 [N].
         group_hashes: uint64 [N], with NO_GROUP for an example without a group.
         fraction: The probability that a component is selected, in [0, 1).
@@ -39,8 +41,13 @@ def select_validation(
     np.minimum.at(keys, component_ids[is_key], np.where(has_group, group_hashes, content_hashes)[is_key])
     scores = _map_to_unit_interval(keys, seed)
     is_validation = scores < fraction
-    _cover_classes(is_validation, scores, _build_membership(labels, component_ids))
+    _cover_classes(is_validation, scores, _build_membership(*task.list_memberships(labels), component_ids))
     return is_validation[component_ids]
+
+
+def get_default_validation_fraction(example_count: int) -> float:
+    """Returns the trainer's default hold-out: a tenth, capped at 1,000 images, but at least a fiftieth."""
+    return min(0.1, max(1000 / example_count, 0.02))
 
 
 def find_linked_components(content_hashes: np.ndarray, group_hashes: np.ndarray) -> np.ndarray:
@@ -64,11 +71,10 @@ def _map_to_unit_interval(keys: np.ndarray, seed: int) -> np.ndarray:
     return ((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
 
 
-def _build_membership(labels: np.ndarray, component_ids: np.ndarray) -> csr_matrix:
+def _build_membership(rows: np.ndarray, class_ids: np.ndarray, component_ids: np.ndarray) -> csr_matrix:
     """Returns the 0/1 matrix [components, classes + 1]. The last column is a class that every component has."""
-    rows, class_ids = np.nonzero(labels == 1) if labels.ndim == 2 else (np.arange(len(labels)), labels)
     class_ids = np.unique(class_ids, return_inverse=True)[1]
-    columns = np.concatenate([class_ids, np.full(len(labels), class_ids.max(initial=-1) + 1)])
+    columns = np.concatenate([class_ids, np.full(len(component_ids), class_ids.max(initial=-1) + 1)])
     entries = (np.ones(len(columns), bool), (np.concatenate([component_ids[rows], component_ids]), columns))
     return csr_matrix(entries).astype(np.int64)
 

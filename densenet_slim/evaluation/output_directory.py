@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.data import catalog
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.evaluation.selection import Selection
@@ -20,15 +21,6 @@ from densenet_slim.utils.outputs import OutputGuard
 
 METRICS, SCORES, CLASSES, REPORT = "metrics.json", "scores.csv", "classes.csv", "report.html"
 ARRAYS, GROUPS, SUBGROUPS = "scores.npz", "groups.csv", "subgroups.csv"
-_HEADERS = {
-    METRICS: rb'\{\n "count": \d+,\n "accuracy": ',
-    SCORES: rb'path,(class_id,label,probability,true_id,|"?probability:)',
-    CLASSES: rb"class_id,label,support,",
-    ARRAYS: rb"(?s)PK.{28}group_ids\.npy",
-    GROUPS: rb"first_path,image_count\b",
-    SUBGROUPS: rb"column,value,count,label,metric,",
-    REPORT: rb"(?s).*default-src 'none'; img-src data:; style-src 'unsafe-inline'",
-}
 gfile = tf.io.gfile
 
 
@@ -53,7 +45,7 @@ class OutputDirectory:
         self.path = files.make_absolute(options.eval_dir or self._choose_default(options, predictor, selection))
         inputs = [member.source for member in predictor.members or [predictor]]
         inputs += [*dataset.input_paths, *filter(None, [options.subgroup_table])]
-        self._guard = OutputGuard("eval", inputs, _is_released_output)
+        self._guard = OutputGuard("eval", inputs)
         optional = {GROUPS: selection.units.is_grouped, SUBGROUPS: options.subgroup_columns, REPORT: options.report}
         self.filenames = [METRICS, SCORES, CLASSES, ARRAYS, *filter(optional.get, optional)]
         try:
@@ -66,7 +58,7 @@ class OutputDirectory:
         """The default is in the training directory or, for weights and exports, in the working directory."""
         source = predictor.source
         base = f"eval_{selection.split_name}_{os.path.basename(source.rstrip('/'))}"
-        if predictor.members or (not source.startswith("hf:") and is_checkpoint_prefix(source)):
+        if predictor.members or (not resolver.is_hub_name(source) and is_checkpoint_prefix(source)):
             path = files.make_absolute(options.checkpoint_path)
             base = os.path.join(path if gfile.isdir(path) else os.path.dirname(source), f"eval_{selection.split_name}")
         titled = base + "_" + re.sub(r"[^\w.-]", "_", self.dataset_title)
@@ -111,11 +103,3 @@ def read_metrics(directory: str) -> dict[str, Any]:
         return dict(json.loads(files.read_bytes(files.make_absolute(os.path.join(directory, METRICS)))))
     except (OSError, tf.errors.OpError, ValueError, TypeError):
         return {}
-
-
-def _is_released_output(path: str) -> bool:
-    """Returns whether `path` starts as eval's file of that name does, and lies beside eval's metrics.json."""
-    if gfile.isdir(path) or not {"checkpoint", "split", "transform"} <= read_metrics(os.path.dirname(path)).keys():
-        return False
-    with gfile.GFile(path, "rb") as file:
-        return bool(re.match(_HEADERS[os.path.basename(path)], file.read(1024)))

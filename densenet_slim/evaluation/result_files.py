@@ -17,9 +17,9 @@ from densenet_slim.evaluation.output_directory import (
     SUBGROUPS,
     OutputDirectory,
 )
-from densenet_slim.evaluation.scores import Scores
 from densenet_slim.evaluation.selection import Selection
-from densenet_slim.evaluation.summaries import INTERVALS, Row
+from densenet_slim.tasks.base import Row, Scores
+from densenet_slim.tasks.scoring.statistics import INTERVALS
 from densenet_slim.utils import text
 
 
@@ -28,7 +28,7 @@ def write_results(
 ) -> None:
     """Writes every file of `output` but the report. `results` is the content of metrics.json."""
     names = selection.examples.names
-    tables = {SCORES: scores.iterate_image_rows(names), CLASSES: _iterate_class_rows(results["classes"])}
+    tables = {SCORES: scores.task.iterate_score_rows(scores, names), CLASSES: _iterate_class_rows(results["classes"])}
     if groups:
         tables[GROUPS] = _iterate_group_rows(groups, names)
     if results["subgroups"]:
@@ -55,7 +55,7 @@ def _iterate_class_rows(rows: Sequence[Row]) -> Iterator[list[Any]]:
 def _iterate_group_rows(groups: GroupScores, names: Sequence[str]) -> Iterator[list[Any]]:
     """A group is named by its first image's path, since records store only a hash of its id."""
     first_names = [names[index] for index in groups.first_images]
-    rows = groups.scores.iterate_image_rows(first_names) if groups.scores else iter([["path"]])
+    rows = groups.scores.task.iterate_score_rows(groups.scores, first_names) if groups.scores else iter([["path"]])
     yield ["first_path", "image_count", *next(rows)[1:]]
     for (name, *cells), count in zip(rows, groups.image_counts.tolist(), strict=True):
         yield [name, count, *cells]

@@ -1,6 +1,5 @@
 """Selects the examples to score: the requested or held-out splits, less those that the model trained on."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -8,11 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from densenet_slim.checkpoints.class_mapping import align_labels
+from densenet_slim.checkpoints.migration.splits import has_row_split
 from densenet_slim.checkpoints.model_card import ModelCard
+from densenet_slim.checkpoints.training_set import EXPORT_SUFFIX, read_training_set
 from densenet_slim.data import factory
 from densenet_slim.data.dataset import Dataset
+from densenet_slim.data.factory import DatasetReader
 from densenet_slim.data.identity import IdentitySet
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import HELD_OUT
 from densenet_slim.evaluation import overlap
 from densenet_slim.evaluation.examples import Examples
 from densenet_slim.evaluation.options import ALL_SPLITS, EvalOptions
@@ -54,76 +56,46 @@ class Selection:
         return Units(self.group_hashes)
 
 
-class SplitReader:
-    """Opens each split of `options.dataset_dir` once, with the converter's options `source`."""
-
-    def __init__(self, options: EvalOptions, source: SourceOptions) -> None:
-        self._name, self._directory, self._source = options.dataset_name, options.dataset_dir or "", source
-        self.open_split = functools.cache(self._open_split)
-
-    def _open_split(self, split: str) -> Dataset:
-        return factory.get_dataset(self._name, split, self._directory, options=self._source)
-
-    @functools.cached_property
-    def split_names(self) -> tuple[str, ...]:
-        return factory.list_split_names(self._name, self._directory, self._source)
-
-    def open_requested(self, requested: str | None) -> list[Dataset]:
-        """Opens `requested`, or else all of an unsplit source, or else test or validation. Raises UserError if none."""
-        if requested and requested != ALL_SPLITS:
-            return [self.open_split(requested)]
-        names = self.split_names
-        default = next((name for name in ("test", _VALIDATION) if name in names), None)
-        if requested or self.open_split(default or names[0]).is_unsplit:
-            return list(map(self.open_split, names))
-        if not default:
-            raise UserError(f"{self._directory} has no test or validation split; pass --dataset_split_name={names[0]}")
-        return [self.open_split(default)]
-
-
 class Selector:
     """Selects examples for one model after another, and keeps the data set open between them."""
 
     def __init__(self, options: EvalOptions) -> None:
-        self._options = options
-        self._get_reader = functools.cache(self._create_reader)
-
-    def _create_reader(
-        self, intensity_range: tuple[float, float] | None, multi_label: bool, version_1: bool
-    ) -> SplitReader:
-        source = self._options.source.match_model(intensity_range, multi_label)
-        return SplitReader(self._options, dataclasses.replace(source, version_1=version_1))
+        self._options, self._readers = options, dict[str, DatasetReader]()
 
     def select(self, predictor: Predictor) -> Selection:
         """Returns the examples to score with `predictor`, with labels mapped to its classes.
 
         Raises:
             UserError: If the data cannot be read, its classes differ from the model's, the model trained on all of
-                it, or it is unsplit and there is no record of what the model trained on.
+                it, or it is unsplit and what the model trained on is unknown.
         """
-        options, card, requested = self._options, predictor.card, self._options.dataset_split_name
-        reader = self._get_reader(card.intensity_range, card.multi_label, False)
-        splits = reader.open_requested(requested)
+        card, requested = predictor.card, self._options.dataset_split_name
+        options = card.complete_settings(self._options)
+        if (key := repr(options)) not in self._readers:
+            self._readers[key] = factory.open_reader(options)
+        reader, members = self._readers[key], predictor.members or (predictor,)
+        splits = _open_splits(reader, requested)
         is_pooled = splits[0].is_unsplit and not requested
-        if card.has_version_1_split and not is_pooled:
-            with contextlib.suppress(UserError):  # the run did not train on a layout that version 1 cannot read
-                released_reader = self._get_reader(card.intensity_range, card.multi_label, True)
-                reader, splits = released_reader, released_reader.open_requested(requested)
-        members = predictor.members or (predictor,)
-        records = [_load_record(member, options) for member in members]
+        if (
+            requested == _VALIDATION
+            and reader.store.lease
+            and splits[0].split_origin == HELD_OUT
+            and has_row_split(card)
+        ):
+            splits = [reader.open_split(_TRAIN), *splits]  # The run divided these two differently.
+        training_sets = [read_training_set(member.source, member.card, self._options) for member in members]
         split_name = ALL_SPLITS if is_pooled else requested or splits[0].split
         if not requested and not is_pooled:
             choices = f"{', '.join(reader.split_names)} or {ALL_SPLITS}"
             progress.print_message(f"Using the {split_name} split. --dataset_split_name takes {choices}.")
-        for member, record in zip(members, records, strict=True):
-            if record is None:
-                _report_missing_record(member, options, is_pooled)
-        trained_on = functools.reduce(IdentitySet.union, filter(None, records), IdentitySet())
+        for member in (member for member, each in zip(members, training_sets, strict=True) if each is None):
+            _report_unknown_training_set(member, options, is_pooled)
+        trained_on = functools.reduce(IdentitySet.union, filter(None, training_sets), IdentitySet())
         is_training_data = _is_training_data(trained_on, members[0].card, reader, splits) if trained_on else None
         if requested == _TRAIN and not predictor.members:
             is_trained = np.zeros((1, splits[0].num_samples), bool)
         else:
-            is_trained = _find_trained([record or IdentitySet() for record in records], trained_on, splits)
+            is_trained = _find_trained([each or IdentitySet() for each in training_sets], trained_on, splits)
         is_excluded = np.logical_and.reduce(is_trained)
         if is_excluded.all():
             raise UserError(
@@ -135,25 +107,32 @@ class Selector:
             examples,
             _VALIDATION if is_pooled and is_training_data and not predictor.members else split_name,
             int(is_excluded.sum()),
-            all(records),
+            all(training_sets),
             is_training_data,
             ~is_trained[:, examples.indices],
             *(hashes[examples.indices] for hashes in overlap.join_hashes(splits)),
         )
 
 
-def _load_record(predictor: Predictor, options: EvalOptions) -> IdentitySet | None:
-    if checkpoint := predictor.checkpoint:
-        return overlap.load_checkpoint_record(checkpoint, options.dataset_name, options.dataset_dir, options.source)
-    return overlap.load_export_record(predictor.source)
+def _open_splits(reader: DatasetReader, requested: str | None) -> list[Dataset]:
+    """Opens `requested`, or else all of an unsplit source, or else test or validation. Raises UserError if none."""
+    if requested and requested != ALL_SPLITS:
+        return [reader.open_split(requested)]
+    names = reader.split_names
+    if requested or reader.store.is_unsplit:
+        return list(map(reader.open_split, names))
+    if not (default := next((name for name in ("test", _VALIDATION) if name in names), None)):
+        path = reader.store.source_path if reader.store.lease else reader.store.directory
+        raise UserError(f"{path} has no test or validation split; pass --dataset_split_name={names[0]}")
+    return [reader.open_split(default)]
 
 
-def _report_missing_record(predictor: Predictor, options: EvalOptions, is_pooled: bool) -> None:
-    """Raises UserError if `is_pooled`, since only the record separates an unsplit source's held-out images."""
+def _report_unknown_training_set(predictor: Predictor, options: EvalOptions, is_pooled: bool) -> None:
+    """Raises UserError if `is_pooled`, since only the training set separates an unsplit source's held-out images."""
     if predictor.checkpoint:
-        reason = f"{predictor.source} has no record of its training images, and {options.dataset_dir} differs from them"
+        reason = f"{predictor.source} has no list of its training images, and {options.dataset_dir} differs from them"
     else:
-        reason = f"{predictor.source}{overlap.EXPORT_SUFFIX}, the record of the training images, is missing"
+        reason = f"{predictor.source}{EXPORT_SUFFIX}, the list of the training images, is missing"
     if is_pooled:
         raise UserError(
             f"{reason}, so eval cannot leave them out; if the model trained on no image of {options.dataset_dir}, pass "
@@ -163,7 +142,7 @@ def _report_missing_record(predictor: Predictor, options: EvalOptions, is_pooled
 
 
 def _is_training_data(
-    trained_on: IdentitySet, card: ModelCard, reader: SplitReader, splits: Sequence[Dataset]
+    trained_on: IdentitySet, card: ModelCard, reader: DatasetReader, splits: Sequence[Dataset]
 ) -> bool | None:
     if splits[0].split_origin == "official":  # Avoids indexing the training split of a large public set.
         return card.run["settings"]["dataset"].rpartition(" ")[0] == splits[0].name if card.run else None
@@ -172,11 +151,11 @@ def _is_training_data(
     return overlap.is_training_data(trained_on, splits)
 
 
-def _find_trained(records: Sequence[IdentitySet], union: IdentitySet, splits: Sequence[Dataset]) -> np.ndarray:
-    """Returns bool [records, examples of `splits`]. A public set's split counts as unseen, unless it was trained on."""
+def _find_trained(training_sets: Sequence[IdentitySet], union: IdentitySet, splits: Sequence[Dataset]) -> np.ndarray:
+    """Returns bool [models, examples of `splits`]. A public set's split counts as unseen, unless it was trained on."""
     if message := union.describe_group_collisions(*overlap.join_hashes(splits)):
         progress.print_message(message)
-    is_trained = np.array([overlap.find_trained_examples(record, splits) for record in records])
+    is_trained = np.array([overlap.find_trained_examples(each, splits) for each in training_sets])
     masks = np.split(is_trained, np.cumsum([split.num_samples for split in splits])[:-1], axis=1)  # views
     for split, mask in zip(splits, masks, strict=True):
         if split.split_origin == "official" and 0 < (count := int(mask.any(0).sum())) < split.num_samples / 2:
@@ -187,6 +166,6 @@ def _find_trained(records: Sequence[IdentitySet], union: IdentitySet, splits: Se
 
 def _build_examples(splits: Sequence[Dataset], indices: np.ndarray, card: ModelCard, options: EvalOptions) -> Examples:
     indices = indices[: options.max_num_batches * options.batch_size if options.max_num_batches else None]
-    labels = [align_labels(card.class_names, card.multi_label, split, options.labels_offset) for split in splits]
+    labels = [align_labels(card, split, options.labels_offset) for split in splits]
     names = [name for split in splits for name in split.list_filenames()]
     return Examples(splits, card.transform, np.concatenate(labels)[indices], [names[i] for i in indices], indices)

@@ -7,24 +7,23 @@ import pathlib
 
 import tensorflow as tf
 
-from densenet_slim.checkpoints import class_mapping, loading
+from densenet_slim.checkpoints import class_mapping, loading, training_set
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.data import factory
-from densenet_slim.evaluation import overlap
+from densenet_slim.data.records import metadata
 from densenet_slim.export import samples, verification
 from densenet_slim.export.formats import graph_def
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.export.quantization import quantizer
 from densenet_slim.graph import folding, nodes
-from densenet_slim.inference import ensemble, runtimes
+from densenet_slim.inference import runtimes
 from densenet_slim.utils import files, gpu, progress
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.outputs import OutputGuard
 
 LABELS_SUFFIX = ".labels.txt"
-CARD_SUFFIX = ".card.json"
-_SIDECAR_SUFFIXES = (LABELS_SUFFIX, CARD_SUFFIX, overlap.EXPORT_SUFFIX)
-_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+CARD_SUFFIX = training_set.EXPORT_CARD_SUFFIX
+_SIDECAR_SUFFIXES = (LABELS_SUFFIX, CARD_SUFFIX, training_set.EXPORT_SUFFIX)
 _WRITERS = {"frozen": "frozen_graph", "saved_model": "saved_model", "tflite": "tflite_file", "onnx": "onnx_file"}
 
 
@@ -62,7 +61,7 @@ def export_model(options: ExportOptions) -> ExportResult:
         raise UserError(f"{target} is a directory; --output_file names the file to write")
     if target.exists() and not (target.is_dir() or target.is_file()):
         raise UserError(f"{target} is a device or a pipe; --output_file must name a regular file")
-    guard, sidecars = OutputGuard("export", [], _is_released_output), [f"{target}{end}" for end in _SIDECAR_SUFFIXES]
+    guard, sidecars = OutputGuard("export", []), [f"{target}{end}" for end in _SIDECAR_SUFFIXES]
     try:
         guard.check([str(target), *sidecars])
         with files.write_atomically(str(target.parent), publish_last=[target.name]) as staging_directory:
@@ -89,15 +88,11 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
     if format in runtimes.RUNTIME_MODULES:
         runtimes.import_extra(runtimes.RUNTIME_MODULES[format])  # report a missing runtime before any work
     writer = importlib.import_module(f"densenet_slim.export.formats.{_WRITERS[format]}")
-    if runtimes.detect_format(source):
-        raise UserError(f"--checkpoint_path={source} is an export already; pass the checkpoint that it was made from")
-    if folds := ensemble.list_fold_directories(source):
-        raise UserError(
-            f"--checkpoint_path={source} is a cross-validation directory, and an export holds one network; pass one "
-            f"fold, such as {folds[0]}, or a run trained without --num_folds"
-        )
-    checkpoint = loading.load_checkpoint(source, options.load)
-    card, graph = dataclasses.replace(checkpoint.card, run=None), folding.fold_checkpoint(checkpoint)
+    checkpoint = loading.load_checkpoint(source, options)
+    trained_on = training_set.read_training_set(checkpoint.source, checkpoint.card, options)
+    digest = training_set.compute_digest(trained_on) if trained_on else checkpoint.card.training_set_digest
+    card = dataclasses.replace(checkpoint.card, run=None, training_set_digest=digest)
+    graph = folding.fold_checkpoint(checkpoint)
     _check_classes(card, options)
     if isinstance(graph[-1], nodes.UnfoldedNetwork) and format not in ("frozen", "saved_model"):
         raise UserError(f"--format={format} supports only DenseNets; export {card.spec.name} as frozen or saved_model")
@@ -117,12 +112,10 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
         details += f"\nint8:    keeps {agreement:.1%} of the checkpoint's decisions (limit {options.min_agreement:.1%})"
     else:
         agreement, error = None, verification.check_logits(exported, pixels, expected)
-    lines = "".join(f"{class_id}:{name}\n" for class_id, name in enumerate(card.class_names))
-    path.with_name(path.name + LABELS_SUFFIX).write_text(lines, "utf-8")
+    path.with_name(path.name + LABELS_SUFFIX).write_bytes(metadata.format_labels(card.class_names))
     path.with_name(path.name + CARD_SUFFIX).write_text(card.to_json(), "utf-8")
-    trained_on = overlap.load_checkpoint_record(checkpoint, options.dataset_name, options.dataset_dir, options.source)
     if trained_on is not None:
-        path.with_name(path.name + overlap.EXPORT_SUFFIX).write_bytes(trained_on.to_bytes())
+        path.with_name(path.name + training_set.EXPORT_SUFFIX).write_bytes(trained_on.to_bytes())
     latency = verification.measure_latency(exported, pixels)
     summary = (
         f"labels:  {target}{LABELS_SUFFIX}\ncard:    {target}{CARD_SUFFIX}\n"
@@ -135,12 +128,13 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
 
 def _describe_model(checkpoint: LoadedCheckpoint, batch_size: int | None) -> str:
     card, batch = checkpoint.card, batch_size or "N"
-    (height, width, channels), activation = card.transform.input_shape, "sigmoid" if card.multi_label else "softmax"
-    if card.temperature != 1:
-        activation += f" at temperature {card.temperature:.3g}"
-    decision = ""
-    if card.thresholds and not card.multi_label:
-        decision = f"\nlabel:   class 1 where {nodes.PREDICTIONS}[:, 1] >= {card.thresholds[1]:.6g}, else class 0"
+    (height, width, channels), activation = (
+        card.transform.input_shape,
+        str(card.task.activation or "in the labels' units"),
+    )
+    if card.task.temperature != 1:
+        activation += f" at temperature {card.task.temperature:.3g}"
+    decision = f"\nlabel:   {rule}" if (rule := card.task.describe_decision()) else ""
     return (
         f"model:   {card.spec.name}, from {checkpoint.source}{', averaged (EMA) weights' * checkpoint.averaged}\n"
         f"input:   {nodes.INPUT}, float32 [{batch}, {height}, {width}, {channels}], pixels 0..255\n"
@@ -152,20 +146,10 @@ def _check_classes(card: ModelCard, options: ExportOptions) -> None:
     """Raises UserError if the data set flags, which set the class count in slim, contradict the weights."""
     if options.int8 or not (options.dataset_name or options.dataset_dir):  # calibration needs no labels
         return
-    names = factory.get_class_names(options.dataset_name, options.dataset_dir, options.source)
+    names = factory.get_class_names(card.complete_settings(options))
     background = names[0] == class_mapping.BACKGROUND
     if len(names) - options.labels_offset != card.num_classes and len(names) - background != card.num_classes:
         raise UserError(
             f"--checkpoint_path={options.checkpoint_path} has {card.num_classes} classes, but the data set has "
             f"{len(names) - options.labels_offset}; omit --dataset_name, --dataset_dir and --labels_offset"
         )
-
-
-def _is_released_output(path: str) -> bool:
-    """Returns whether `path` is an export with a model card and a labels file, or is that labels file."""
-    export = pathlib.Path(path.removesuffix(LABELS_SUFFIX))
-    if not runtimes.detect_format(str(export)) or not os.path.isfile(f"{export}{LABELS_SUFFIX}"):
-        return False
-    if export.is_dir() and not _SAVED_MODEL_ENTRIES.issuperset(os.listdir(export)):
-        return False
-    return b'"class_names": [' in (export / "saved_model.pb" if export.is_dir() else export).read_bytes()

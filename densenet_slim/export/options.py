@@ -1,49 +1,54 @@
 """The options of export. Imports no TensorFlow."""
 
 import dataclasses
+import functools
 import os
 
+from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.data.options import SourceOptions
-from densenet_slim.inference.options import check_minimums
+from densenet_slim.data.settings import DatasetOptions
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.settings import COMMON, LEGACY, Path, define, define_unsupported
 
-FORMATS = ("frozen", "saved_model", "tflite", "onnx")
+FORMATS = resolver.EXPORT_FORMATS
 _SUFFIXES = {".pb": "frozen", ".tflite": "tflite", ".onnx": "onnx"}
+_FOREIGN_SUFFIXES = """.h5 .hdf5 .keras .pt .pth .bin .ckpt .pkl .npz .safetensors .mlmodel .mlpackage .engine .trt
+.plan .xml .gguf .pte .ort .lite .json .zip .tar .gz"""
+_define_int8 = functools.partial(define, group="int8")
 
 
-@dataclasses.dataclass(frozen=True)
-class ExportOptions:
-    """The flags of export_inference_graph.py."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportOptions(LoadOptions, DatasetOptions):
+    """The data set has the images to calibrate and verify on. Without weights, it sets the number of classes."""
 
-    output_file: str
-    checkpoint_path: str | None = None  # None: slim's graph without weights
-    format: str | None = None  # None: by the output's suffix, else frozen
-    load: LoadOptions = LoadOptions()
-    batch_size: int | None = None  # None: dynamic
-    dataset_name: str | None = None
-    dataset_dir: str | None = None
-    labels_offset: int = 0
-    is_training: bool = False
-    write_text_graphdef: bool = False
-    int8: bool = False
-    calibration_images: int | None = None  # None: depends on the image size
-    check_images: int = 500
-    min_agreement: float = 0.95
-    source: SourceOptions = SourceOptions()
+    checkpoint_path: Path | None = define(
+        None, "A training directory, a checkpoint, weights or hf:OWNER/NAME.", group=COMMON
+    )
+    output_file: Path = define("", "The file to write; a directory for saved_model.", group=COMMON)
+    format: str | None = define(None, "Default: by the suffix, else frozen.", choices=FORMATS, group=COMMON)
+    batch_size: int | None = define(None, "Fixes the batch size, which is otherwise dynamic.", 1)
+
+    int8: bool = _define_int8(False, "Quantize a tflite or onnx export, calibrated on --dataset_dir.")
+    calibration_images: int | None = _define_int8(None, "Training images to calibrate on. Default: 16 to 512.", 1)
+    check_images: int = _define_int8(500, "Other images to measure the loss on.", 1)
+    min_agreement: float = _define_int8(0.95, "The fraction of decisions that must not change.", 0, 1)
+
+    is_training: bool = define(False, "Without weights: the graph in training mode.", group=LEGACY)
+    write_text_graphdef: bool = define(False, "Without weights: text, not binary.", group=LEGACY)
+    quantize: bool = define_unsupported(False, "use --int8, with --checkpoint_path and --dataset_dir")
+    is_video_model: bool = define_unsupported(False, "DenseNet takes single images; pass frames as a batch")
+    num_frames: int = define_unsupported(0, "DenseNet takes single images; pass frames as a batch")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.output_file:
             raise UserError("--output_file is required")
         if "://" in os.fspath(self.output_file):
             raise UserError(f"--output_file must be a local path; export there, then copy to {self.output_file}")
-        if self.resolved_format not in FORMATS:
-            raise UserError(f"unknown format {self.format!r}; choose from {', '.join(FORMATS)}")
+        if (suffix := os.path.splitext(self.output_file)[1].lower()) in _FOREIGN_SUFFIXES.split():
+            raise UserError(f"export does not write {suffix} files; end --output_file in {', '.join(_SUFFIXES)}")
         if self._suffix_format not in (None, self.resolved_format):
             raise UserError(f"{self.output_file} is named like a {self._suffix_format} file, not a {self.format} one")
-        check_minimums(self, batch_size=1, calibration_images=1, check_images=1)
-        if not 0 <= self.min_agreement <= 1:
-            raise UserError(f"--min_agreement must be from 0 to 1, not {self.min_agreement}")
         if self.checkpoint_path == "":
             raise UserError("--checkpoint_path is empty; omit it for a graph without weights")
         if self.checkpoint_path:
@@ -64,8 +69,8 @@ class ExportOptions:
         given = {
             f"the {self.resolved_format} format": self.format or self.resolved_format != "frozen",
             "--int8": self.int8,
-            "--preprocessing_name": self.load.preprocessing_name,
-            "--moving_average_decay": self.load.moving_average_decay,
+            "--preprocessing_name": self.preprocessing_name,
+            "--moving_average_decay": self.moving_average_decay,
         }
         if setting := next((name for name, value in given.items() if value), None):
             raise UserError(f"{setting} needs --checkpoint_path")

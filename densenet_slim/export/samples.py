@@ -47,10 +47,9 @@ def load_int8_samples(options: ExportOptions, card: ModelCard) -> tuple[np.ndarr
 
 def _open_splits(options: ExportOptions, card: ModelCard) -> tuple[Dataset, Dataset]:
     """Returns the training split and a held-out one, or else the same split twice."""
-    directory, source = options.dataset_dir or "", options.source.match_model(card.intensity_range, card.multi_label)
-    available = factory.list_split_names(options.dataset_name, directory, source)
-    names = [name for name in ("train", "validation", "test") if name in available] or available
-    datasets = [factory.get_dataset(options.dataset_name, name, directory, options=source) for name in names[:2]]
+    reader = factory.open_reader(card.complete_settings(options))
+    names = [name for name in ("train", "validation", "test") if name in reader.split_names] or reader.split_names
+    datasets = list(map(reader.open_split, names[:2]))
     if len(datasets) > 1 and datasets[1].num_samples < _MIN_CHECK_IMAGES:
         del datasets[1]
     return datasets[0], datasets[-1]

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.graph.folding import build_unfolded_graph
-from densenet_slim.inference.postprocessing import apply_thresholds, compute_probabilities, decide_classes
 from densenet_slim.inference.runtimes import ExportedModel
 from densenet_slim.inference.tensorflow_functions import build_tensorflow_functions
 from densenet_slim.utils.errors import UserError
@@ -36,17 +35,12 @@ def check_agreement(
 ) -> tuple[float, float]:
     """Returns the fraction of decisions on which an int8 export matches `expected`, and the largest logit error.
 
-    A decision is an image's label or, for a multi-label model, a class that either side predicts as present.
-
     Raises:
         UserError: If the fraction is below `min_agreement`, or the outputs are inconsistent.
     """
     _run_batch_sizes(exported, pixels)
-    logits, card = exported.compute_logits(pixels), exported.card
-    matches = decide_classes(logits, card) == decide_classes(expected, card)
-    if card.multi_label:
-        present = apply_thresholds(compute_probabilities(np.stack([logits, expected]), True, card.temperature), card)
-        matches = (present[0] == present[1])[present.any(0)] if present.any() else present[0] == present[1]
+    logits = exported.compute_logits(pixels)
+    matches = exported.card.task.compare_decisions(logits, expected)
     if not matches.mean() >= min_agreement:
         raise UserError(
             f"int8 agrees with the checkpoint on {matches.mean():.1%} of {matches.size} decisions, under the limit of "
@@ -69,7 +63,9 @@ def _run_batch_sizes(exported: ExportedModel, pixels: np.ndarray) -> list[tuple[
         logits, predictions = exported.run_batch(pixels[rows].astype(np.float32))
         if not np.isfinite(logits).all():
             raise UserError(f"in {exported.runtime}, the logits contain NaN or infinity")
-        if not np.allclose(predictions, compute_probabilities(logits, card.multi_label, card.temperature), atol=1e-4):
+        if not np.allclose(
+            predictions, card.task.compute_outputs(logits), atol=1e-4 * max(1, *card.task.output_affine[0])
+        ):
             raise UserError(f"in {exported.runtime}, the predictions are inconsistent with the logits")
         results.append((rows, logits))
     return results

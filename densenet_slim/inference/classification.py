@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, TextIO, cast
@@ -19,31 +18,23 @@ from densenet_slim.utils import files, progress, text
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.outputs import OutputGuard
 
-_TEXT_TOP_K = 5
-_RELEASED_HEADER = re.compile(  # the start of each output format
-    rb'path,class_id,label,probability,(rank|present)\r?\n|\{"path": ".*", "predictions": \[|.+\n +\d+\.\d%  '
-)
 
-
-def classify_images(options: ClassifyOptions) -> None:
-    """Writes a prediction for every readable image in `options.paths`.
+def classify_images(options: ClassifyOptions, arguments: Sequence[str]) -> None:
+    """Writes a prediction for every readable image in `arguments`, which are files and directories.
 
     Raises:
         UserError: If the model cannot be loaded, an output would replace an input or a file that classify did not
             write or, after all other predictions are written, an image was unreadable.
     """
-    paths = _list_input_files(options.paths)
-    predictor = open_predictor(options.checkpoint_path, options.load, options.precision)
-    card, errors = predictor.card, list[str]()
-    top_k = options.top_k or (_TEXT_TOP_K if options.format == "text" else card.num_classes if card.multi_label else 1)
+    paths = _list_input_files(arguments)
+    predictor = open_predictor(options)
+    task, errors = predictor.card.task, list[str]()
     inputs = [*(model.source for model in predictor.members or [predictor]), *paths]
-    guard = OutputGuard(
-        "classify", inputs if options.output_file or options.embeddings_file else [], _is_released_output
-    )
+    guard = OutputGuard("classify", inputs if options.output_file or options.embeddings_file else [])
     with contextlib.ExitStack() as stack:
         overlays = None
         if options.grad_cam_dir:
-            overlays = OverlayWriter(predictor, options.grad_cam_dir, options.paths, paths)
+            overlays = OverlayWriter(predictor, options.grad_cam_dir, arguments, paths, options.grad_cam_class)
             stack.callback(overlays.close)
         file = sys.stdout
         if options.output_file:
@@ -51,12 +42,12 @@ def classify_images(options: ClassifyOptions) -> None:
         add_embeddings = None
         if options.embeddings_file:
             add_embeddings = stack.enter_context(_collect_embeddings(predictor, options.embeddings_file, guard))
-        write_prediction = output_writers.create_writer(options.format, file, card.multi_label)
+        write_prediction = output_writers.create_writer(options.format, file, task)
         batches = predict_files(predictor, paths, options.batch_size)
         batch_count = -(-len(paths) // options.batch_size)
         for batch in batches if file.isatty() else progress.show_progress(batches, batch_count, "classifying", "batch"):
             errors += batch.errors
-            predictions = output_writers.list_top_predictions(batch.logits, card, top_k)
+            predictions = task.list_predictions(batch.logits, options.top_k, options.format == "text")
             for path, prediction in zip(batch.paths, predictions, strict=True):
                 write_prediction(path, prediction)
             if overlays and batch.paths:
@@ -75,6 +66,8 @@ def classify_images(options: ClassifyOptions) -> None:
 
 def _list_input_files(arguments: Sequence[str]) -> list[str]:
     """Expands directories. A missing file stays in the list, to be reported as unreadable."""
+    if not arguments:
+        raise UserError("name the image files or directories to classify, after the flags")
     if not any(map(os.path.exists, arguments)):
         raise UserError(f"{text.escape_unprintable(arguments[0])}: no such file or directory")
     paths = []
@@ -112,10 +105,3 @@ def _open_output(path: str, guard: OutputGuard, is_binary: bool) -> Iterator[IO[
         with open(staged_path, "wb") if is_binary else open(staged_path, "w", encoding="utf-8", newline="") as file:
             yield file
     guard.record([target])
-
-
-def _is_released_output(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return bool(_RELEASED_HEADER.match(file.read(8192)))

@@ -12,6 +12,7 @@ from PIL import Image
 from densenet_slim.checkpoints import topology
 from densenet_slim.inference.predictor import Predictor
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.progress import format_truncated_list
 
 MIN_IMAGE_SIZE = 224
 _OPACITY = 0.6  # of the color at the heat map's maximum
@@ -31,6 +32,18 @@ def check_available(predictor: Predictor) -> None:
         raise UserError(f"Grad-CAM needs the checkpoint of a DenseNet, but {predictor.source} is {content}")
 
 
+def select_classes(predictor: Predictor, logits: np.ndarray, class_name: str | None) -> list[list[int]]:
+    """Returns the classes to explain for each image: `class_name`, or else the predicted ones."""
+    names = predictor.card.class_names
+    if class_name is None:
+        return predictor.card.task.list_explained_classes(logits)
+    if class_name not in names:
+        raise UserError(
+            f"the model has no class {class_name!r}; it has {format_truncated_list(list(map(repr, names)), 10)}"
+        )
+    return [[names.index(class_name)]] * len(logits)
+
+
 def compute_heat_maps(predictor: Predictor, pixels: np.ndarray, classes: Sequence[Sequence[int]]) -> list[np.ndarray]:
     """Returns, for each image in `pixels`, maps [len(classes[i]), height, width], each scaled to 0..1.
 
@@ -43,13 +56,20 @@ def compute_heat_maps(predictor: Predictor, pixels: np.ndarray, classes: Sequenc
     assert predictor.compute_features
     checkpoints = [member.checkpoint for member in predictor.members or [predictor] if member.checkpoint]
     kernel = np.concatenate(
-        [each.weights[f"{each.card.spec.name}/logits/weights"][0, 0] / each.card.temperature for each in checkpoints]
+        [
+            each.weights[f"{each.card.spec.name}/logits/weights"][0, 0] * each.card.task.output_affine[0]
+            for each in checkpoints
+        ]
     )
     maps = []
     for features, class_ids in zip(predictor.compute_features(pixels), classes, strict=True):
         activations = np.maximum(np.einsum("hwf,fk->khw", features, kernel[:, list(class_ids)]), 0)
         maps.append(activations / np.maximum(activations.max((1, 2), keepdims=True), np.finfo(np.float32).tiny))
     return maps
+
+
+def resize_map(heat_map: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    return np.asarray(Image.fromarray(heat_map.astype(np.float32)).resize(shape[::-1], Image.Resampling.BILINEAR))
 
 
 def enlarge_image(pixels: np.ndarray) -> Image.Image:
@@ -64,6 +84,6 @@ def draw_overlay(pixels: np.ndarray, heat_map: np.ndarray) -> Image.Image:
     from matplotlib import colormaps  # slow to import
 
     base = enlarge_image(pixels)
-    heat_map = np.asarray(Image.fromarray(heat_map.astype(np.float32)).resize(base.size, Image.Resampling.BILINEAR))
+    heat_map = resize_map(heat_map, (base.height, base.width))
     colors = Image.fromarray(colormaps["turbo"](0.9 * heat_map, bytes=True)[..., :3])
     return Image.composite(colors, base, Image.fromarray((255 * _OPACITY * np.sqrt(heat_map)).astype(np.uint8)))

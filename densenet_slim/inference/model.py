@@ -8,13 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.data.images.decoding import read_image
+from densenet_slim.data.images.decoding import read_image, wrap_array
 from densenet_slim.data.images.intensity import IntensityRange
-from densenet_slim.inference import image_files, postprocessing
-from densenet_slim.inference.predictor import Predictor, open_predictor
+from densenet_slim.inference import grad_cam, image_files
+from densenet_slim.inference.predictor import Predictor
 from densenet_slim.inference.runtimes import BatchFunction
-from densenet_slim.transforms.image_size import ImageSize
 from densenet_slim.utils.errors import UserError
 
 ImageInput: TypeAlias = str | os.PathLike | bytes | Image.Image | np.ndarray
@@ -32,6 +30,8 @@ class Predictions:
         logits: float32 [N, classes].
         present: bool [N, classes], whether each probability reaches its class's threshold. None unless multi-label.
         present_labels: The names of each image's present classes, in id order. None unless multi-label.
+        values: float32 [N, targets], in the labels' units. None unless the task is regression, for which `labels`,
+            `class_ids` and `probabilities` are empty.
     """
 
     labels: list[str]
@@ -40,6 +40,7 @@ class Predictions:
     logits: np.ndarray
     present: np.ndarray | None = None
     present_labels: list[list[str]] | None = None
+    values: np.ndarray | None = None
 
 
 class Model:
@@ -53,8 +54,9 @@ class Model:
         """Classifies images of any size, with the model's own preprocessing.
 
         Args:
-            images: One image, any iterable of images, or a uint8 array [N, height, width, channels]. An image is a
-                path, encoded bytes, a PIL image, or a uint8 array [height, width] or [height, width, 1, 3 or 4].
+            images: One image, any iterable of images, or an array [N, height, width, channels]. An image is a
+                path, encoded bytes, a PIL image, or an array [height, width] or [height, width, 1, 3 or 4]. An array
+                is uint8, or is uint16 or int16 and scaled like a 16-bit file.
             batch_size: The number of images per forward pass. Only a few batches are in memory at a time.
 
         Returns:
@@ -63,13 +65,30 @@ class Model:
         Raises:
             UserError: If an image cannot be read. The message gives its path or its index.
         """
-        card, names = self._predictor.card, np.array(self.class_names, object)
         logits = self._map_images(self._predictor.compute_logits, images, batch_size)
-        probabilities = postprocessing.compute_probabilities(logits, card.multi_label, card.temperature)
-        class_ids = postprocessing.decide_classes(logits, card)
-        present = postprocessing.apply_thresholds(probabilities, card) if card.multi_label else None
-        present_labels = None if present is None else [names[row].tolist() for row in present]
-        return Predictions(names[class_ids].tolist(), class_ids, probabilities, logits, present, present_labels)
+        return Predictions(logits=logits, **self._predictor.card.task.describe_predictions(logits))
+
+    def compute_grad_cam(
+        self, images: ImageInput | Iterable[ImageInput], class_name: str | None = None, batch_size: int = 16
+    ) -> np.ndarray:
+        """Returns heat maps from 0 to 1, float32 [N, height, width], that cover the images after preprocessing.
+
+        Each explains `class_name`, or else its image's first prediction. The other arguments are those of `predict`.
+
+        Raises:
+            UserError: If an image cannot be read, the class is unknown, or the model is not a DenseNet's checkpoint.
+        """
+        predictor, shape = self._predictor, self._predictor.card.transform.shape
+
+        def compute_maps(pixels: np.ndarray) -> np.ndarray:
+            logits = predictor.compute_logits(pixels) if class_name is None else pixels
+            classes = [class_ids[:1] for class_ids in grad_cam.select_classes(predictor, logits, class_name)]
+            maps = [
+                grad_cam.resize_map(each[0], shape) for each in grad_cam.compute_heat_maps(predictor, pixels, classes)
+            ]
+            return np.array(maps, np.float32).reshape(-1, *shape)
+
+        return self._map_images(compute_maps, images, batch_size)
 
     def embed(self, images: ImageInput | Iterable[ImageInput], batch_size: int = 16) -> np.ndarray:
         """Returns the classifier's input, float32 [N, channels]. The arguments are those of `predict`.
@@ -95,37 +114,6 @@ class Model:
         return np.concatenate(outputs or [function(image_files.stack_images([], card.transform))])
 
 
-def load_model(
-    checkpoint_path: str | os.PathLike[str],
-    *,
-    model_name: str | None = None,
-    preprocessing_name: str | None = None,
-    image_size: ImageSize | None = None,
-    use_grayscale: bool = False,
-    moving_average_decay: float | None = None,
-    precision: str = "float32",
-    backend: str = "auto",
-) -> Model:
-    """Loads a model with its preprocessing and class names.
-
-    Args:
-        checkpoint_path: A training directory, a checkpoint prefix, a weights file, hf:OWNER/NAME, or an export.
-            A cross-validation directory loads as an ensemble of its folds.
-        model_name: If given, it must match the weights.
-        preprocessing_name: The preprocessing of weights that have no model card.
-        image_size: The input's side, or its height and width, if not the model's own.
-        use_grayscale: Whether to convert images to one channel.
-        moving_average_decay: None uses averaged weights where stored, 0 never does, and other values require them.
-        precision: float32, bfloat16, float16, or auto for the fastest that the hardware supports.
-        backend: tensorflow, xla, cpu, cuda, or auto for the one that suits the hardware.
-
-    Raises:
-        UserError: If the model cannot be read, or an argument conflicts with it.
-    """
-    options = LoadOptions(model_name, preprocessing_name, image_size, use_grayscale, moving_average_decay, backend)
-    return Model(open_predictor(checkpoint_path, options, precision))
-
-
 def _copy_source(image: Any, name: str, intensity_range: IntensityRange | None) -> image_files.Source:
     """Copies mutable images in the caller's thread, because a generator may reuse or close them once it resumes."""
     if isinstance(image, str | bytes | os.PathLike):
@@ -133,9 +121,13 @@ def _copy_source(image: Any, name: str, intensity_range: IntensityRange | None) 
     if isinstance(image, Image.Image):
         return read_image(image, name, intensity_range)
     pixels = np.atleast_3d(np.array(image))
-    if pixels.dtype != np.uint8 or np.ndim(image) < 2 or pixels.shape[2:] not in ((1,), (3,), (4,)) or not pixels.size:
+    channels = {"uint8": (1, 3, 4), "uint16": (1, 3), "int16": (1, 3)}.get(pixels.dtype.name, ())
+    if np.ndim(image) not in (2, 3) or pixels.shape[2] not in channels or not pixels.size:
         raise UserError(
-            f"{name} must be a path, bytes, a PIL image or a uint8 array [height, width] or [height, width, 1, 3 or 4]"
-            f", not {type(image).__name__} with dtype {pixels.dtype} and shape {np.shape(image)}"
+            f"{name} must be a path, bytes, a PIL image, or a uint8, uint16 or int16 array [height, width] or "
+            f"[height, width, channels], not {type(image).__name__} with dtype {pixels.dtype} and shape "
+            f"{np.shape(image)}"
         )
+    if pixels.dtype != np.uint8:
+        return wrap_array(pixels).convert_to_uint8(intensity_range)
     return read_image(Image.fromarray(pixels), name) if pixels.shape[2] == 4 else pixels

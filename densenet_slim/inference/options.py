@@ -1,39 +1,59 @@
-"""The options of classify, and checks shared with eval and export. Imports no TensorFlow."""
+"""The options of `load_model` and classify. Imports no TensorFlow."""
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from typing import Any
 
-from densenet_slim.checkpoints.options import LoadOptions
+from densenet_slim.backends import BACKEND_NAMES
+from densenet_slim.checkpoints.options import CHECKPOINT_HELP, LoadOptions
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.settings import COMMON, Path, Settings, define
 
+HARDWARE = "Hardware"
 PRECISIONS = ("float32", "bfloat16", "float16", "auto")
 OUTPUT_FORMATS = ("text", "csv", "jsonl")
 _SUFFIX_FORMATS = {".txt": "text", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 
 
-@dataclasses.dataclass(frozen=True)
-class ClassifyOptions:
-    """The flags and arguments of classify_images.py."""
+def define_precision(default: str) -> Any:
+    return define(
+        default, "auto is the fastest that the hardware has.", choices=PRECISIONS, group=HARDWARE, effect="none"
+    )
 
-    checkpoint_path: str
-    paths: Sequence[str]
-    output_file: str | None = None
-    output_format: str | None = None
-    top_k: int | None = None
-    grad_cam_dir: str | None = None
-    batch_size: int = 16
-    precision: str = "float32"
-    load: LoadOptions = LoadOptions()
-    embeddings_file: str | None = None
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ComputeSettings(Settings):
+    backend: str = define(
+        "auto", "The kernels; auto suits the hardware.", choices=BACKEND_NAMES, group=HARDWARE, effect="none"
+    )
+    precision: str = define_precision("float32")
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictOptions(ComputeSettings, LoadOptions):
+    checkpoint_path: Path = define("", CHECKPOINT_HELP, group=COMMON)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassifyOptions(PredictOptions):
+    output_file: Path | None = define(
+        None, "A .csv or .jsonl file for the predictions, in place of the terminal.", group=COMMON
+    )
+    output_format: str | None = define(None, "Overrides the file's suffix; also for stdout.", choices=OUTPUT_FORMATS)
+    top_k: int | None = define(
+        None, "Classes listed per image. Default: 5 as text, else 1 or all labels.", 1, group=COMMON
+    )
+    grad_cam_dir: Path | None = define(None, "A directory for Grad-CAM heat maps.", group=COMMON)
+    grad_cam_class: str | None = define(None, "The class that the heat maps explain. Default: the predicted ones.")
+    embeddings_file: Path | None = define(None, "A .npz file for the images' paths and pooled features.")
+    batch_size: int = define(16, "Images per batch.", 1, group=HARDWARE)
 
     def __post_init__(self) -> None:
-        check_checkpoint_path(self.checkpoint_path)
-        check_minimums(self, batch_size=1, top_k=1)
-        if not self.paths:
-            raise UserError("name the image files or directories to classify, after the flags")
+        super().__post_init__()
         if self.format not in OUTPUT_FORMATS:
             raise UserError(f"cannot infer a format from --output_file={self.output_file}; end it in .csv or .jsonl")
+        if self.grad_cam_class is not None and not self.grad_cam_dir:
+            raise UserError("--grad_cam_class needs --grad_cam_dir")
         if self.embeddings_file is not None:
             if not self.embeddings_file.endswith(".npz"):
                 raise UserError(f"--embeddings_file={self.embeddings_file} must end in .npz")
@@ -44,16 +64,3 @@ class ClassifyOptions:
     def format(self) -> str | None:
         suffix = os.path.splitext(self.output_file)[1].lower() if self.output_file else ".txt"
         return self.output_format or _SUFFIX_FORMATS.get(suffix)
-
-
-def check_checkpoint_path(path: str) -> None:
-    """Raises UserError if `path` is empty."""
-    if not path:
-        raise UserError("--checkpoint_path is required: a training directory, a checkpoint, weights or an export")
-
-
-def check_minimums(options: object, **minimums: int) -> None:
-    """Raises UserError if a field of `options` is neither None nor at least its value in `minimums`."""
-    for name, minimum in minimums.items():
-        if (value := getattr(options, name)) is not None and not value >= minimum:
-            raise UserError(f"--{name} must be at least {minimum}, not {value}")

@@ -1,13 +1,14 @@
 """Writes classify's Grad-CAM overlays into a directory that contains no other images."""
 
 import collections
-import contextlib
 import os
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from densenet_slim.data.images import decoding
-from densenet_slim.inference import grad_cam, output_writers
+from densenet_slim.inference import grad_cam
 from densenet_slim.inference.image_files import Batch
 from densenet_slim.inference.predictor import Predictor
 from densenet_slim.utils import files, progress
@@ -25,16 +26,28 @@ class OverlayWriter:
         directory: --grad_cam_dir.
         arguments: The files and directories that classify was given.
         paths: The images in `arguments`. An overlay's path starts below the directory that they share.
+        class_name: --grad_cam_class.
 
     Raises:
-        UserError: If `predictor` has no Grad-CAM, or `directory` is inside an input or contains other images.
+        UserError: If `predictor` has no Grad-CAM, or `directory` is inside an input or the training data, or contains
+            other images.
     """
 
-    def __init__(self, predictor: Predictor, directory: str, arguments: Sequence[str], paths: Sequence[str]) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        directory: str,
+        arguments: Sequence[str],
+        paths: Sequence[str],
+        class_name: str | None,
+    ) -> None:
         grad_cam.check_available(predictor)
+        self._class_name = class_name
+        grad_cam.select_classes(predictor, np.zeros((0, predictor.card.num_classes)), class_name)
         self._predictor, self._directory = predictor, files.make_absolute(directory)
         self._root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-        self._guard = OutputGuard("classify", arguments, _is_released_overlay)
+        runs = (model.card.run or {} for model in predictor.members or [predictor])
+        self._guard = OutputGuard("classify", [*arguments, *filter(None, (run.get("source_path") for run in runs))])
         self._guard.check_location(directory)
         existing = decoding.find_images([self._directory]) if os.path.isdir(self._directory) else []
         if foreign := next((path for path in existing if not _OVERLAY_NAME.fullmatch(path)), None):
@@ -51,8 +64,7 @@ class OverlayWriter:
 
     def write_batch(self, batch: Batch) -> None:
         """Writes the overlays of `batch`, in place of its images' earlier ones, which may be for other classes."""
-        top_predictions = output_writers.list_top_predictions(batch.logits, self._predictor.card, top_k=1)
-        classes = [[entry.class_id for entry in top if entry.present] or [top[0].class_id] for top in top_predictions]
+        classes = grad_cam.select_classes(self._predictor, batch.logits, self._class_name)
         heat_maps = grad_cam.compute_heat_maps(self._predictor, batch.pixels, classes)
         for path, pixels, class_ids, image_maps in zip(batch.paths, batch.pixels, classes, heat_maps, strict=True):
             stem = os.path.join(self._directory, os.path.relpath(path, self._root))
@@ -70,10 +82,3 @@ class OverlayWriter:
         self._guard.record(self._written_paths)
         if self._empty_count:
             progress.print_message(f"{self._empty_count:,} heat maps are empty: no region raises the class's score.")
-
-
-def _is_released_overlay(path: str) -> bool:
-    with contextlib.suppress(UserError):
-        height, width, channels = decoding.read_image_shape(files.read_bytes(path), path)
-        return height == width >= grad_cam.MIN_IMAGE_SIZE and channels == 3
-    return False

@@ -1,17 +1,17 @@
 """One interface for running a checkpoint, imported weights, an ensemble or an export."""
 
 import dataclasses
-import os
 
 import numpy as np
 
 from densenet_slim.backends.cpu.inference import inference_compiler
 from densenet_slim.backends.cpu.inference.inference_executor import CpuExecutor
 from densenet_slim.checkpoints import loading, topology
+from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
-from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.graph import folding, nodes
 from densenet_slim.inference import ensemble, runtimes
+from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.runtimes import BatchFunction
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.utils import gpu, hardware
@@ -36,36 +36,40 @@ class Predictor:
         return self.compute_features(pixels).mean((1, 2))
 
 
-def open_predictor(path: str | os.PathLike[str], options: LoadOptions, precision: str = "float32") -> Predictor:
+def open_predictor(options: PredictOptions) -> Predictor:
     """Opens any --checkpoint_path: a checkpoint, weights, a cross-validation directory or an export.
 
     Raises:
-        UserError: If `path` cannot be read, or `options` or `precision` conflict with it.
+        UserError: If the path cannot be read, or `options` conflict with it.
     """
-    if format := runtimes.detect_format(path := os.fspath(path)):
-        exported = runtimes.load_export(path, format)
-        _check_export_options(path, exported.card, options, precision)
-        is_tensorflow = format not in runtimes.RUNTIME_MODULES
+    location = resolver.resolve_path(options.checkpoint_path)
+    if location.is_export:
+        exported = runtimes.load_export(location.path, location.kind)
+        _check_export_options(location.path, exported.card, options)
+        is_tensorflow = location.kind not in runtimes.RUNTIME_MODULES
         compute_logits = gpu.disable_tf32()(exported.compute_logits) if is_tensorflow else exported.compute_logits
-        return Predictor(exported.card, path, compute_logits)
-    if directories := ensemble.list_fold_directories(path):
-        return _create_ensemble(path, tuple(open_predictor(fold, options, precision) for fold in directories))
-    if _can_use_cpu_kernels(precision, options.backend):
-        inference_compiler.prefetch_kernel(hardware.resolve_precision(precision, on_gpu=False))
-    return create_predictor(loading.load_checkpoint(path, options), precision, options.backend)
+        return Predictor(
+            loading.apply_label_options(exported.card, location.path, options, True), location.path, compute_logits
+        )
+    if location.kind == "folds":
+        folds = (dataclasses.replace(options, checkpoint_path=x) for x in resolver.list_fold_directories(location.path))
+        return _create_ensemble(location.path, tuple(map(open_predictor, folds)))
+    if _can_use_cpu_kernels(options.precision, options.backend):
+        inference_compiler.prefetch_kernel(hardware.resolve_precision(options.precision, on_gpu=False))
+    return create_predictor(loading.load_checkpoint(location.path, options), options.precision, options.backend)
 
 
 def _create_ensemble(path: str, members: tuple[Predictor, ...]) -> Predictor:
-    cards = [member.card for member in members]
+    card = ensemble.combine_cards(path, [member.card for member in members])
     feature_functions = [member.compute_features for member in members if member.compute_features]
 
     def compute_logits(pixels: np.ndarray) -> np.ndarray:
-        return ensemble.combine_logits([member.compute_logits(pixels) for member in members], cards)
+        return card.task.combine_logits([x.compute_logits(pixels) for x in members], [x.card.task for x in members])
 
     def compute_features(pixels: np.ndarray) -> np.ndarray:
         return np.concatenate([function(pixels) for function in feature_functions], -1)
 
-    return Predictor(ensemble.combine_cards(path, cards), path, compute_logits, None, compute_features, members)
+    return Predictor(card, path, compute_logits, None, compute_features, members)
 
 
 def create_predictor(checkpoint: LoadedCheckpoint, precision: str = "float32", backend: str = "auto") -> Predictor:
@@ -111,7 +115,7 @@ def _with_shape_check(shape: nodes.Shape, function: BatchFunction) -> BatchFunct
     return run_checked
 
 
-def _check_export_options(path: str, card: ModelCard, options: LoadOptions, precision: str) -> None:
+def _check_export_options(path: str, card: ModelCard, options: PredictOptions) -> None:
     """Raises UserError for an option that conflicts with what the export has fixed."""
     conflicts = {
         "--model_name": not loading.matches_model_name(card.spec, options.model_name),
@@ -120,7 +124,7 @@ def _check_export_options(path: str, card: ModelCard, options: LoadOptions, prec
         "--use_grayscale": options.use_grayscale and card.transform.channels != 1,
         "--moving_average_decay": options.moving_average_decay is not None,
         "--backend": options.backend != "auto",
-        "--precision": precision not in ("auto", "float32"),
+        "--precision": options.precision not in ("auto", "float32"),
     }
     if setting := next((name for name, conflict in conflicts.items() if conflict), None):
         raise UserError(f"{path} is an export, so {setting} cannot change it; omit it, or use the checkpoint")

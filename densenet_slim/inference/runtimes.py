@@ -10,12 +10,12 @@ from types import ModuleType
 
 import numpy as np
 
+from densenet_slim.checkpoints.importers.resolver import CARD_KEY
 from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.graph.nodes import INPUT, LOGITS, PREDICTIONS
 from densenet_slim.utils import files, hardware
 from densenet_slim.utils.errors import UserError
 
-CARD_KEY = "model_card"  # the name of the node, signature or metadata entry that stores the model card
 PIXELS_SIGNATURE, BYTES_SIGNATURE = "serving_default", "image_bytes"  # a SavedModel's signatures
 _EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "ai_edge_litert": "tflite"}
 RUNTIME_MODULES = {"onnx": "onnxruntime", "tflite": "ai_edge_litert.interpreter"}
@@ -71,22 +71,6 @@ def _disable_onnx_runtime_telemetry() -> Iterator[None]:
             os.environ[_TELEMETRY_OPT_OUT] = "1"
             cleanup.callback(os.environ.pop, _TELEMETRY_OPT_OUT)
         yield
-
-
-def detect_format(path: str) -> str | None:
-    """Returns the format of a local export, by content or suffix, or None for anything else, such as a checkpoint."""
-    path = files.make_absolute(path)
-    if os.path.isfile(os.path.join(path, "saved_model.pb")):
-        return "saved_model"
-    if not os.path.isfile(path):
-        return None
-    with open(path, "rb") as file:
-        header = file.read(64)
-    if header[4:8] == b"TFL3" or path.endswith(".tflite"):
-        return "tflite"
-    if (header[:1] == b"\x08" and header[2:17] == b"\x12\x0ddensenet-slim") or path.endswith(".onnx"):  # its producer
-        return "onnx"
-    return "frozen" if (header[:1] == b"\n" and CARD_KEY.encode() in header) or path.endswith(".pb") else None
 
 
 def load_export(path: str, format: str) -> ExportedModel:

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import loading, storage, training_set
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
-from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.evaluation import scores
 from densenet_slim.inference.predictor import create_predictor
+from densenet_slim.tasks.base import RAW_SUFFIX
+from densenet_slim.tasks.scoring.statistics import Units
 from densenet_slim.training import logger, trainer
 from densenet_slim.training.config.options import CrossValidationResult, TrainingResult, TrainOptions
 from densenet_slim.training.distribution import create_cluster
@@ -69,14 +69,16 @@ def train_folds(options: TrainOptions) -> TrainingResult:
 def _write_predictions(options: TrainOptions, train_dir: str, results: list[TrainingResult]) -> CrossValidationResult:
     table, entries = io.StringIO(), []
     for index, (checkpoint, examples, names) in enumerate(_iterate_folds(options, results)):
-        labels = examples.labels[examples.indices]
-        fold_scores = scores.collect_scores(checkpoint.card, labels, _iterate_logits(checkpoint, examples))
-        rows = fold_scores.iterate_image_rows(names)
+        task = checkpoint.card.task
+        fold_scores = task.collect_scores(examples.get_labels(), _iterate_logits(checkpoint, examples))
+        headline = fold_scores.estimate_metrics(Units(np.zeros(len(examples)))).headline
+        metrics = {name: each and each.value for name, each in headline.items() if not name.endswith(RAW_SUFFIX)}
+        rows = task.iterate_score_rows(fold_scores, names)
         header = next(rows)
         text.write_csv(table, [] if index else [[header[0], "fold", *header[1:]]])
         text.write_csv(table, ([row[0], index, *row[1:]] for row in rows))
         checkpoint_name = os.path.relpath(checkpoint.source, train_dir)
-        entries.append({"checkpoint": checkpoint_name, "images": len(examples), "metrics": fold_scores.summary})
+        entries.append({"checkpoint": checkpoint_name, "images": len(examples), "metrics": metrics})
     document: dict[str, Any] = {"format_version": 1, "folds": entries}
     fold_metrics = tuple(entry["metrics"] for entry in document["folds"])
     columns = {name: [row[name] for row in fold_metrics if row.get(name) is not None] for name in fold_metrics[0]}
@@ -97,13 +99,13 @@ def _iterate_folds(
     options: TrainOptions, results: list[TrainingResult]
 ) -> Iterator[tuple[LoadedCheckpoint, Examples, list[str]]]:
     """Yields each fold's model, the examples that it held out, and their names."""
-    card = loading.load_checkpoint(results[0].train_dir, LoadOptions()).card
-    records = example_selection.open_records(options, card)
+    card = loading.load_checkpoint(results[0].train_dir).card
+    records, _ = example_selection.open_records(options, card)
     examples = example_selection.select_all(records, card, options)
-    fold_indices = example_selection.assign_folds(examples, len(results))
+    fold_indices = example_selection.assign_folds(card.task, examples, len(results))
     names = [name for part in records.parts for name in part.list_filenames()]
     for index, result in enumerate(results):
-        checkpoint = loading.load_checkpoint(result.train_dir, LoadOptions())
+        checkpoint = loading.load_checkpoint(result.train_dir)
         held_out = examples.select_subset(fold_indices == index)
         trained_on = training_set.read_training_set(checkpoint.source, checkpoint.card)
         if trained_on is None or trained_on.contains(*held_out.get_hashes()).any():

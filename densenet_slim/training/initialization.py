@@ -28,12 +28,17 @@ def create_initial_weights(plan: TrainingPlan, source: LoadedCheckpoint | None) 
         class_ids = class_mapping.map_class_ids(source.card.class_names, plan.card.class_names)
         source_head = {name: source_weights[name] for name in head_names if name in source_weights}
         has_class_axis = all(value.shape[-1] == source.card.num_classes for value in source_head.values())
-        if min(class_ids) >= 0 and source.card.multi_label == plan.card.multi_label and has_class_axis:
+        if (
+            min(class_ids) >= 0
+            and plan.card.task.can_reuse_head(source.card.task)
+            and source.declares_task
+            and has_class_axis
+        ):
             source_weights |= {name: value[..., class_ids] for name, value in source_head.items()}
         else:
             excluded_names.update(head_names)
-            counts = source.card.num_classes, plan.card.num_classes
-            logger.info("Reinitializing the classifier: the checkpoint's %d classes are not the data's %d.", *counts)
+            outputs = source.card.task.describe_outputs(), plan.card.task.describe_outputs()
+            logger.info("Reinitializing the classifier: the checkpoint's %s are not the data's %s.", *outputs)
     if plan.recipe.name == "finetune" and isinstance(plan.card.spec, DenseNetSpec):
         # A zero classifier backpropagates no noise into the pretrained layers.
         initial_weights |= {name: np.zeros_like(initial_weights[name]) for name in head_names}

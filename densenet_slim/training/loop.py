@@ -1,6 +1,7 @@
 """The training loop: steps, with logging, validation and checkpoints between them."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -14,8 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from densenet_slim.checkpoints import storage, training_set
-from densenet_slim.checkpoints.model_card import FOLD_KEY, TRAINING_SET_KEY
-from densenet_slim.training import calibration, step
+from densenet_slim.tasks.base import Task
+from densenet_slim.tasks.scoring import fitting
+from densenet_slim.training import step
 from densenet_slim.training.config.planning import TrainingPlan
 from densenet_slim.training.inputs.input_pipeline import InputPipeline
 from densenet_slim.training.optimization import schedules
@@ -24,9 +26,9 @@ from densenet_slim.training.run_directory.reporting import Reporter
 from densenet_slim.training.run_directory.resuming import Progress
 from densenet_slim.training.state import TrainingState
 from densenet_slim.training.validation import ValidationScore, Validator
-from densenet_slim.transforms.image_size import format_image_size
 from densenet_slim.utils import gpu
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import format_image_size
 
 _MAX_STEPS_PER_CALL = 20  # under XLA; signals are handled between calls
 _MIN_VALIDATION_INTERVAL = 5
@@ -44,7 +46,6 @@ class TrainingLoop:
         self._last_save_time = time.monotonic()
         self._start_time = self._last_save_time - progress.elapsed_seconds
         self._unlogged_calls: list[step.StepResults] = []
-        self._training_set_digest = training_set.compute_digest(plan.training_set)
         self._directories_with_training_set: set[str] = set()
         self._current_score: ValidationScore | None = None  # of the current weights, at full size
         self._signal_number = 0
@@ -133,6 +134,7 @@ class TrainingLoop:
         progress.validations_since_best += 1
         if progress.best_rank is None or score.rank > progress.best_rank:
             progress.best_rank, progress.best_step, progress.validations_since_best = score.rank, self.step, 0
+            progress.best_metrics = score.scores
             self._save_checkpoint(os.path.join(self.train_dir, storage.BEST_DIRECTORY))
         if progress.validations_since_best >= (self.plan.options.early_stopping_patience or math.inf):
             progress.stopped_early = True
@@ -151,14 +153,18 @@ class TrainingLoop:
         }
         row |= {"peak_memory_mb": gpu.get_peak_memory() >> 20} if plan.cluster.on_gpu else {}
 
-        def write_row() -> None:
+        def write_row() -> dict[str, Any]:
             with tf.device("CPU:0"):
                 rate = schedules.compute_learning_rate(
                     plan.recipe, tf.constant(step_index), plan.steps_per_epoch, plan.total_steps
                 )
-            self._reporter.write_metrics(row | {"learning_rate": float(rate)} | scores)
+            self._reporter.write_metrics(complete_row := row | {"learning_rate": float(rate)} | scores)
+            return complete_row
 
-        self._writer.submit_task(write_row)
+        if not plan.options.on_metrics:
+            self._writer.submit_task(write_row)
+        elif any(plan.cluster.all_gather(int(bool(plan.options.on_metrics(write_row()))))):
+            self.progress.stopped_early = True
 
     def _save_checkpoint(self, directory: str) -> None:
         plan, progress, is_latest = self.plan, self.progress, directory == self.train_dir
@@ -168,18 +174,18 @@ class TrainingLoop:
             if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
                 raise self._create_divergence_error("weights")
             progress.elapsed_seconds = time.monotonic() - self._start_time
-            run: dict[str, object] = {"settings": plan.get_settings(), "progress": progress.to_dict()}
-            run |= {TRAINING_SET_KEY: self._training_set_digest}
-            if plan.options.num_folds:
-                run[FOLD_KEY] = {"index": plan.options.fold_index, "count": plan.options.num_folds}
+            progress.is_finished = progress.stopped_early or self.step >= (plan.last_step or math.inf)
+            run = plan.describe_run() | {"progress": progress.to_dict()}
             if directory not in self._directories_with_training_set:
                 training_set.write_training_set(directory, plan.training_set)
                 self._directories_with_training_set.add(directory)
             keep, saved_step = plan.options.max_checkpoints if is_latest else 1, self.step
-            predictions = self._current_score.predictions if self._current_score else None
+            score = self._current_score
 
             def write_checkpoint() -> None:
-                card = calibration.create_card(plan.card, run, plan.options, predictions)
+                card = dataclasses.replace(
+                    plan.card, run=run, task=_calibrate_task(plan, score) if score else plan.card.task
+                )
                 storage.write_checkpoint(directory, saved_step, tensors, card, keep)
 
             if is_latest:
@@ -192,3 +198,10 @@ class TrainingLoop:
         self._writer.wait_for_tasks()
         status = f"The checkpoint of step {self._saved_step} is intact" if self._saved_step else "Nothing was saved"
         return UserError(f"the {quantity} turned NaN or infinite at step {self.step}. {status}; lower --learning_rate")
+
+
+def _calibrate_task(plan: TrainingPlan, score: ValidationScore) -> Task:
+    unit_hashes = fitting.get_unit_hashes(*score.examples.get_hashes())
+    return plan.card.task.calibrate(
+        score.logits, score.examples.get_labels(), unit_hashes, plan.options.threshold_target
+    )

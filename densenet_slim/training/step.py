@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from densenet_slim.nets import functional
 from densenet_slim.nets.nets_factory import TRACE_LOCK
-from densenet_slim.training import losses
 from densenet_slim.training.config.backend_selection import compile_if
 from densenet_slim.training.config.planning import TrainingPlan
 from densenet_slim.training.inputs.input_pipeline import Batch, InputPipeline, set_batch_size
@@ -84,9 +83,8 @@ def build_step_runner(plan: TrainingPlan, state: TrainingState, pipeline: InputP
             results.append(run_step(batch, stop_flag, resident_images))
         loss, stop_fraction = np.mean(results, 0)
         seconds, last_step_seconds = time.monotonic() - start_time, time.monotonic() - arrival_time
-        # The host also waits in `next` while a GPU is busy. But a GPU that lacks input has no queue, so that its last
-        # step shows what all would have taken; and with a queue, this difference is negative.
-        # The time in `next` bounds it, so that the first step's compilation does not count.
+        # Estimates the compute time as `count` times `last_step_seconds`. If a GPU has queued steps, that exceeds
+        # `seconds`, and the wait is 0. `blocked_seconds` bounds the wait, so that compilation does not count.
         wait_seconds = min(max(seconds - count * last_step_seconds, 0), blocked_seconds)
         return StepResults(count, float(loss), seconds, wait_seconds, bool(stop_fraction))
 
@@ -131,9 +129,9 @@ def _compute_gradients(
 
     def compute_loss(logits: tf.Tensor) -> tf.Tensor:
         labels, settings = batch["labels"], (recipe.label_smoothing, plan.class_weights)
-        example_losses = losses.compute_example_losses(logits, labels, *settings)
+        example_losses = plan.card.task.compute_losses(logits, labels, *settings)
         if partner_fraction is not None:
-            partner_losses = losses.compute_example_losses(logits, labels[::-1], *settings)
+            partner_losses = plan.card.task.compute_losses(logits, labels[::-1], *settings)
             example_losses += (partner_losses - example_losses) * partner_fraction[:, 0]
         return tf.reduce_mean(example_losses) / plan.unmasked_fraction
 

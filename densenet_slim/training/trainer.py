@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from densenet_slim.checkpoints import loading, storage
+from densenet_slim.checkpoints import loading, storage, training_set
+from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint
 from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.inference import ensemble
+from densenet_slim.data import store_factory
 from densenet_slim.training import initialization, logger, memory
 from densenet_slim.training.config import planning
 from densenet_slim.training.config.options import TrainingResult, TrainOptions
 from densenet_slim.training.distribution import Cluster, create_cluster
-from densenet_slim.training.inputs import example_selection
 from densenet_slim.training.loop import TrainingLoop
 from densenet_slim.training.optimization import optimizers
 from densenet_slim.training.run_directory import flag_file, reporting, resuming, run_comparison
@@ -44,7 +44,7 @@ def train_model(
     if not tf.executing_eagerly():
         raise UserError("train_model needs eager execution; call it outside tf.Graph contexts and tf.function")
     train_dir, cluster = files.make_absolute(options.train_dir), cluster or create_cluster(options)
-    _check_folds(options, train_dir)
+    _check_folds(train_dir)
     resuming.check_directory(train_dir, list_input_paths(options))
     with resuming.lock_directory(train_dir) if cluster.is_chief else contextlib.nullcontext():
         loop = create_loop(options, cluster, train_dir)
@@ -72,7 +72,7 @@ def train_model(
     if result.interrupted:
         logger.info("Stopped and saved at step %d. The same command resumes.", result.step)
         return result
-    if result.stopped_early:
+    if result.stopped_early and options.early_stopping_patience:
         logger.info(
             "Stopped early, since validation has not improved after step %s. To continue, raise or omit "
             "--early_stopping_patience.",
@@ -87,12 +87,11 @@ def train_model(
 
 def list_input_paths(options: TrainOptions) -> list[str]:
     """Returns --dataset_dir if it has class directories or is a CSV: no output may be written into it."""
-    return [options.dataset_dir] if options.dataset_dir and not example_selection.is_record_directory(options) else []
+    return [options.dataset_dir] if options.dataset_dir and store_factory.is_source(options) else []
 
 
-def _check_folds(options: TrainOptions, train_dir: str) -> None:
-    options.check_fold_index()
-    for directory in ensemble.list_fold_directories(train_dir):
+def _check_folds(train_dir: str) -> None:
+    for directory in resolver.list_fold_directories(train_dir):
         for prefix in storage.list_checkpoints(directory)[:1]:
             if (card := storage.read_card(prefix)) and FOLD_KEY in (card.run or {}):
                 raise UserError(
@@ -104,21 +103,23 @@ def _check_folds(options: TrainOptions, train_dir: str) -> None:
 def _create_result(loop: TrainingLoop, signal_number: int) -> TrainingResult:
     directories, progress = (loop.train_dir, os.path.join(loop.train_dir, storage.BEST_DIRECTORY)), loop.progress
     last, best = (next(iter(storage.list_checkpoints(directory)), None) for directory in directories)
-    metric = "validation_auroc" if loop.plan.card.multi_label else "validation_accuracy"
-    metrics = {"validation_loss": -progress.best_rank[1], metric: progress.best_rank[0]} if progress.best_rank else {}
-    best_step, stopped_early = progress.best_step or None, progress.stopped_early
+    best_step, metrics, stopped_early = progress.best_step or None, progress.best_metrics, progress.stopped_early
     return TrainingResult(loop.train_dir, last, loop.step, best, best_step, metrics, stopped_early, signal_number)
 
 
 def create_loop(options: TrainOptions, cluster: Cluster, train_dir: str) -> TrainingLoop:
     """Returns the loop that resumes `train_dir`, or that starts from --checkpoint_path or from random weights."""
+    source = None if storage.list_checkpoints(train_dir) else _load_source(options, train_dir)
     restored = resuming.read_latest_checkpoint(train_dir)
-    source = None if restored else _load_source(options, train_dir)
+    source = None if restored else source
     plan = planning.create_plan(options, cluster, source, restored)
     progress = _resume_progress(restored, plan) if restored else resuming.Progress()
     tensors = restored.tensors if restored else initialization.create_initial_weights(plan, source)
     if len(set(cluster.all_gather(int(tensors.get(storage.GLOBAL_STEP, 0))))) > 1:
         raise UserError(f"the workers see different checkpoints in --train_dir={train_dir}; all must read the chief's")
+    if restored and restored.card.run and cluster.is_chief and not storage.list_checkpoints(train_dir):  # from best/
+        training_set.write_training_set(train_dir, plan.training_set)
+        storage.write_checkpoint(train_dir, int(tensors[storage.GLOBAL_STEP]), tensors, restored.card, keep=1)
     logger.info("%s", reporting.format_summary(plan))
     memory.check_memory(plan)
     with cluster.strategy.scope():
@@ -131,12 +132,12 @@ def create_loop(options: TrainOptions, cluster: Cluster, train_dir: str) -> Trai
 def _load_source(options: TrainOptions, train_dir: str) -> LoadedCheckpoint | None:
     if not options.checkpoint_path:
         return None
-    source = loading.load_weights(options.checkpoint_path, LoadOptions(options.model_name))
+    source = loading.load_weights(options.checkpoint_path, LoadOptions(model_name=options.model_name))
     best_directory = os.path.join(train_dir, storage.BEST_DIRECTORY)
     if os.path.realpath(os.path.dirname(source.source)) == os.path.realpath(best_directory):
         raise UserError(f"the run would replace its input {source.source}; choose another --train_dir")
     if source.averaged and planning.select_recipe_name(options, source, None) == "slim":  # slim restores raw weights
-        return loading.load_weights(source.source, LoadOptions(options.model_name, moving_average_decay=0))
+        return loading.load_weights(source.source, LoadOptions(model_name=options.model_name, moving_average_decay=0))
     return source
 
 

@@ -3,38 +3,59 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from densenet_slim.inference.postprocessing import compute_probabilities
 from densenet_slim.nets import functional
 from densenet_slim.nets.nets_factory import TRACE_LOCK
-from densenet_slim.tasks.scoring import metrics
+from densenet_slim.tasks.scoring.statistics import Units
 from densenet_slim.training.config.backend_selection import compile_if
 from densenet_slim.training.config.planning import TrainingPlan
 from densenet_slim.training.inputs.examples import Examples
 from densenet_slim.training.inputs.input_pipeline import set_batch_size, skip_autograph
 from densenet_slim.training.state import TrainingState
-from densenet_slim.transforms.image_size import ImageSize, to_shape
 from densenet_slim.transforms.resizing import resize_antialiased
 from densenet_slim.utils import hardware, tf_data_options
+from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import ImageSize, to_shape
 
-_MAX_KEPT_LOGITS = 1 << 26  # of single-label data; above this, a sample of the images fits the temperature
+_MAX_KEPT_LOGITS = 1 << 26  # above this, a sample of the images fits the temperature and the thresholds
 
 
 @dataclasses.dataclass(frozen=True)
 class ValidationScore:
     """The metrics of one validation, and the logits from which a checkpoint's temperature and thresholds are fitted."""
 
-    scores: dict[str, float]  # validation_loss, with validation_accuracy or validation_auroc
-    predictions: tuple[Examples, np.ndarray] | None = None  # the examples, or a sample of them, and their logits
+    scores: dict[str, float]  # the `validation_*` entries of metrics.jsonl
+    rank: list[float]  # a sort key, higher being better: the selection metric, then the negated loss
+    examples: Examples  # all, or a sample
+    logits: np.ndarray
 
-    @property
-    def rank(self) -> list[float]:
-        """A sort key, higher being better: the accuracy or AUROC, then the negated loss."""
-        primary_metric = self.scores.get("validation_accuracy", self.scores.get("validation_auroc", 0.0))
-        return [primary_metric, -self.scores["validation_loss"]]
+
+def score_logits(plan: TrainingPlan, examples: Examples, batches: Iterable[np.ndarray]) -> ValidationScore:
+    """Scores the logits of `examples`. A logit that is not finite makes the loss NaN."""
+    task, labels, kept_logits = plan.card.task, examples.get_labels(), []
+    is_kept = np.arange(len(labels)) % math.ceil(len(labels) * len(task.class_names) / _MAX_KEPT_LOGITS) == 0
+
+    def keep_sample(start: int = 0) -> Iterator[np.ndarray]:
+        for logits in batches:
+            yield (logits := logits[: len(labels) - start])
+            kept_logits.append(logits[is_kept[start : (start := start + len(logits))]])
+
+    try:
+        headline = task.collect_scores(labels, keep_sample()).estimate_metrics(Units(np.zeros(len(labels)))).headline
+    except UserError:
+        return ValidationScore({"validation_loss": math.nan}, [], examples, np.zeros(0))
+    names = dict.fromkeys(["loss", next(iter(task.selection_metrics)), plan.selection_metric])
+    values = {"loss": 0.0} | {name: each.value for name in names if (each := headline.get(name))}
+    rank = [
+        values.get(plan.selection_metric, 0.0) * task.selection_metrics.get(plan.selection_metric, -1),
+        -values["loss"],
+    ]
+    scores = {f"validation_{name}": value for name, value in values.items()}
+    return ValidationScore(scores, rank, examples.select_subset(is_kept), np.concatenate(kept_logits))
 
 
 class Validator:
@@ -51,25 +72,7 @@ class Validator:
 
     def run(self) -> ValidationScore:
         """Returns the score of the current weights. Every worker must call it."""
-        labels, is_multi_label = self._examples.labels[self._examples.indices], self._plan.card.multi_label
-        stride = 1 if is_multi_label else math.ceil(len(labels) * self._plan.card.num_classes / _MAX_KEPT_LOGITS)
-        is_kept = np.arange(len(labels)) % stride == 0
-        losses, predictions, kept_logits, start = [], [], [], 0
-        for batch_logits in [self._call(batch) for batch in self._batches]:
-            logits = batch_logits.numpy()[: len(labels) - start]
-            if not np.isfinite(logits).all():
-                return ValidationScore({"validation_loss": math.nan})
-            losses.append(metrics.compute_losses(logits, labels[start : start + len(logits)]))
-            predictions.append(compute_probabilities(logits, True) if is_multi_label else logits.argmax(1))
-            kept_logits.append(logits[is_kept[start : start + len(logits)]])
-            start += len(logits)
-        scores = {"validation_loss": metrics.compute_defined_mean(np.concatenate(losses)) or 0.0}
-        predicted = np.concatenate(predictions)
-        if not is_multi_label:
-            scores["validation_accuracy"] = float((predicted == labels).mean())
-        elif (auroc := metrics.compute_mean_auroc(predicted, labels)) is not None:
-            scores["validation_auroc"] = auroc
-        return ValidationScore(scores, (self._examples.select_subset(is_kept), np.concatenate(kept_logits)))
+        return score_logits(self._plan, self._examples, map(np.asarray, [self._call(x) for x in self._batches]))
 
     @functools.cached_property
     def _batches(self) -> tf.distribute.DistributedDataset:

@@ -8,8 +8,8 @@ import itertools
 
 import numpy as np
 
-from densenet_slim.transforms.image_size import Shape
 from densenet_slim.transforms.transform import Transform
+from densenet_slim.utils.image_size import Shape
 
 _GRAY_WEIGHTS = np.array([0.2989, 0.5870, 0.1140], np.float32)
 _BLOCK_ROWS = 128  # the rows that are transposed at a time, so that they stay in the cache

@@ -6,9 +6,9 @@ import math
 import tensorflow as tf
 
 from densenet_slim.transforms.augmentation import Augmentation, RandomValues
-from densenet_slim.transforms.image_size import Shape
 from densenet_slim.transforms.resizing import compute_fitted_shape, downscale_antialiased, resize_batch, resize_bilinear
 from densenet_slim.transforms.transform import Transform, decode_image
+from densenet_slim.utils.image_size import Shape
 
 _JPEG_RATIOS = (1, 2, 4, 8)
 

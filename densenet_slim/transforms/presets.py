@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from densenet_slim.transforms import batch_augmentation, cropping
 from densenet_slim.transforms.augmentation import Augmentation, sample_random_values
-from densenet_slim.transforms.image_size import ImageSize
 from densenet_slim.transforms.preset_names import resolve_preset_name
 from densenet_slim.transforms.transform import Transform
+from densenet_slim.utils.image_size import ImageSize
 
 _VGG = Transform(224, short_side=256, interpolation="legacy", mean=(123.68, 116.78, 103.94), std=(1, 1, 1))
 _VGG_CROPS = Augmentation(flip=True, short_sides=(256, 512))

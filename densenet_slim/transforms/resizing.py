@@ -8,7 +8,7 @@ different box for each image, so it runs inside the training step.
 
 import tensorflow as tf
 
-from densenet_slim.transforms.image_size import Shape
+from densenet_slim.utils.image_size import Shape
 
 
 def round_to_uint8(pixels: tf.Tensor) -> tf.Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Literal
 
-from densenet_slim.transforms.image_size import ImageSize, Shape, normalize_image_size, to_shape
+from densenet_slim.utils.image_size import ImageSize, Shape, normalize_image_size, to_shape
 
 if TYPE_CHECKING:
     import tensorflow as tf

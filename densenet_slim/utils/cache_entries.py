@@ -57,6 +57,12 @@ def remove_conversions(source_path: str) -> None:
                 remove_entry(path)
 
 
+def list_conversions(is_replaceable: bool) -> list[str]:
+    """Returns the directories of the conversions that `mark_replaceable` has, or has not, marked."""
+    paths = sorted(_get_root().glob(f"{CONVERTED}/[!.]*"))
+    return [str(path) for path in paths if bool(_read_source_path(path)) == is_replaceable]
+
+
 def list_entries() -> list[CacheEntry]:
     """Returns each conversion, and each other top-level directory of the cache, sorted by path."""
     paths = [path for path in _get_root().glob("*") if path.name not in (CONVERTED, _LEASES)]

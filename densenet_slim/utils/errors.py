@@ -9,6 +9,17 @@ class UserError(ValueError):
     """Bad input or a bad setting. The message names the cause and, where there is one, the fix."""
 
 
+class InapplicableSettingError(UserError):
+    """The setting `name` does not apply to a source, as when a table lacks the column that it names."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, str(self))
+
+
 def get_tensorflow_errors(*others: type[Exception]) -> tuple[type[Any], ...]:
     """Returns the types for an `except` clause: `others`, and `tf.errors.OpError` if TensorFlow has been imported."""
     errors = getattr(sys.modules.get("tensorflow"), "errors", None)

@@ -79,7 +79,7 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
-def make_absolute(path: str) -> str:
+def make_absolute(path: str | os.PathLike[str]) -> str:
     """Returns a local path as an absolute one with ~ expanded, and a remote path unchanged."""
     path = os.fspath(path)
     return path if is_remote(path) else os.path.abspath(os.path.expanduser(path))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
@@ -20,14 +20,10 @@ class OutputGuard:
     Args:
         command: The command's name, such as 'eval'.
         inputs: The files that the command reads, and the directories that it searches for images.
-        is_released_output: Returns whether an existing path without a manifest entry is this command's output from
-            release 0.2.0, which wrote no manifest.
     """
 
-    def __init__(
-        self, command: str, inputs: Iterable[str], is_released_output: Callable[[str], bool] | None = None
-    ) -> None:
-        self._command, self._is_released_output = command, is_released_output
+    def __init__(self, command: str, inputs: Iterable[str]) -> None:
+        self._command = command
         self._inputs = {_resolve_path(path): os.fspath(path) for path in inputs}
 
     def check_location(self, path: str) -> None:
@@ -78,9 +74,15 @@ class OutputGuard:
 
     def _is_recorded(self, path: str, manifests: dict[str, dict[str, list[str]]]) -> bool:
         directory, name = os.path.split(_resolve_path(path))
-        if entry := _load_manifest(directory, manifests).get(name):
-            return entry == [self._command, _compute_content_digest(os.path.join(directory, name))]
-        return self._is_released_output is not None and self._is_released_output(files.make_absolute(path))
+        entry = _load_manifest(directory, manifests).get(name)
+        return bool(entry) and entry == [self._command, _compute_content_digest(os.path.join(directory, name))]
+
+
+def list_outputs(directory: str, command: str) -> list[str]:
+    """Returns the paths in `directory` that `command` has recorded as its outputs."""
+    return [
+        os.path.join(directory, name) for name, entry in _load_manifest(directory, {}).items() if entry[0] == command
+    ]
 
 
 def _resolve_path(path: str) -> str:

@@ -1,7 +1,8 @@
-"""Escaping of user-supplied text, such as file and class names."""
+"""Escaping and normalization of user-supplied text, such as file and class names."""
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, TextIO
 
@@ -38,3 +39,22 @@ def _format_cell(value: Any) -> Any:
     if isinstance(value, bool):
         return int(value)
     return f"{value:.6g}" if isinstance(value, float) else value
+
+
+def unescape_formula(cell: str) -> str:
+    """Removes the apostrophe that `write_csv` puts before text that a spreadsheet would evaluate."""
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell
+
+
+def normalize_name(name: str) -> str:
+    """Removes case, spaces and punctuation from a column name, so that 'Patient ID' equals 'patient_id'."""
+    return re.sub(r"[\W_]", "", name.casefold()) or name
+
+
+def normalize_cell(cell: str) -> str:
+    """Returns the canonical form of a value: 3 for 3.0 and 3E+00, and NFC for text."""
+    if re.fullmatch(r"[-+]?\d(\.\d+)?[eE]\+0\d", cell) and float(cell).is_integer():
+        return str(int(float(cell)))
+    if integer_match := re.fullmatch(r"([-+\u2212]?\d+)[.,]0{1,2}", cell):
+        return integer_match[1]
+    return unicodedata.normalize("NFC", cell.replace("\r\n", "\n").replace("\u00a0", " "))

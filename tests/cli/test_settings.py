@@ -11,7 +11,7 @@ from hypothesis import given, settings, strategies
 
 import densenet_slim
 from densenet_slim.cli import audit, classify, compare, convert, evaluate, export, train
-from densenet_slim.data.options import ConvertOptions, CsvOptions
+from densenet_slim.data.settings import ConvertOptions, CsvOptions
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.inference.options import ClassifyOptions

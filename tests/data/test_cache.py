@@ -12,7 +12,7 @@ import pytest
 from densenet_slim.cli import cache as cache_command
 from densenet_slim.data import factory
 from densenet_slim.data.images import decoding
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import SourceOptions
 from densenet_slim.utils import files
 from tests.helpers.data import (
     decode_images,

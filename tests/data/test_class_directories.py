@@ -12,7 +12,7 @@ import tensorflow as tf
 from densenet_slim.data import factory
 from densenet_slim.data.conversion import writer
 from densenet_slim.data.conversion.converter import convert_dataset
-from densenet_slim.data.options import ConvertOptions
+from densenet_slim.data.settings import ConvertOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (
     count_carved_examples,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from densenet_slim.data.options import CsvOptions, SourceOptions
+from densenet_slim.data.settings import CsvOptions, SourceOptions
 from densenet_slim.data.sources.tables import csv_file
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import make_image_directories, open_split, private_cache, run_convert, write_file  # noqa: F401

@@ -11,7 +11,7 @@ from PIL import Image
 import densenet_slim
 from densenet_slim.data import factory
 from densenet_slim.data.images import decoding
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import SourceOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import decode_images, encode_image, open_split, private_cache, write_file  # noqa: F401
 

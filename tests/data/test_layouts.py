@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from densenet_slim.cli.convert import SourceFlags
 from densenet_slim.data import factory
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import SourceOptions
 from densenet_slim.data.sources.source_factory import read_user_source
 from densenet_slim.data.sources.tables.table_columns import read_table_columns
 from densenet_slim.utils.errors import UserError

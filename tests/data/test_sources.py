@@ -16,7 +16,7 @@ import tensorflow_datasets as tfds
 
 from densenet_slim.data import factory
 from densenet_slim.data.conversion.converter import convert_dataset
-from densenet_slim.data.options import ConvertOptions
+from densenet_slim.data.settings import ConvertOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (
     encode_image,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from densenet_slim.data import factory, identity, migration, splitting
 from densenet_slim.data.identity import IdentitySet
-from densenet_slim.data.options import CsvOptions, SourceOptions
+from densenet_slim.data.settings import CsvOptions, SourceOptions
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (

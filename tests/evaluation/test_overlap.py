@@ -12,7 +12,7 @@ import pytest
 import densenet_slim
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.data import catalog, factory
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import SourceOptions
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.evaluation.selection import Selector
 from densenet_slim.inference.predictor import open_predictor

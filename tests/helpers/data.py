@@ -10,7 +10,7 @@ from PIL import Image
 
 from densenet_slim.data import factory
 from densenet_slim.data.conversion.converter import convert_dataset
-from densenet_slim.data.options import ConvertOptions, CsvOptions
+from densenet_slim.data.settings import ConvertOptions
 
 
 @pytest.fixture(autouse=True)
@@ -71,10 +71,9 @@ def write_records(path, records):
     return path
 
 
-def run_convert(source, output_directory, name=None, fraction=None, seed=0, **csv):
-    convert_dataset(
-        ConvertOptions(str(output_directory), name, source and str(source), fraction, seed, CsvOptions(**csv))
-    )
+def run_convert(source, output_directory, name=None, fraction=None, seed=0, **settings):
+    settings |= {"dataset_name": name, "validation_fraction": fraction, "seed": seed}
+    convert_dataset(ConvertOptions(source=source, dataset_dir=output_directory, **settings))
     return output_directory
 
 

@@ -10,12 +10,13 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from densenet_slim import tasks
 from densenet_slim.checkpoints import loading, storage, training_set
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.data.conversion.converter import convert_dataset
 from densenet_slim.data.identity import IdentitySet
-from densenet_slim.data.options import ConvertOptions
+from densenet_slim.data.settings import ConvertOptions
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.transforms.transform import Transform
@@ -48,13 +49,24 @@ def make_random_values(name, shape, random):
     return random.normal(0, 0.1, shape).astype(np.float32)
 
 
+def make_card(spec, transform, names, multi_label=False, label_mode=None, **fields):
+    """`fields` are those of the card and of its task."""
+    card_fields = {name: fields.pop(name) for name in list(fields) if name in ModelCard.__dataclass_fields__}
+    if card_fields.get("run"):
+        card_fields.setdefault("training_set_digest", None)
+    task = tasks.create_task(names, "multi" if multi_label else label_mode, **fields)
+    return ModelCard(spec, transform, task, **card_fields)
+
+
+def replace_task(card, **fields):
+    return dataclasses.replace(card, task=dataclasses.replace(card.task, **fields))
+
+
 def make_model(names=NAMES, seed=0, size=SIZE, **card):
     random = np.random.default_rng(seed)
     shapes, _ = functional.describe_network(SPEC, len(names), size, 3)
     weights = {name: make_random_values(name, shape, random) for name, shape in shapes.items()}
-    return LoadedCheckpoint(
-        ModelCard(SPEC, Transform(size, crop_fraction=1), tuple(names), **card), weights, "synthetic"
-    )
+    return LoadedCheckpoint(make_card(SPEC, Transform(size, crop_fraction=1), names, **card), weights, "synthetic")
 
 
 def save_checkpoint(model, directory, step=10, extra=None):
@@ -63,8 +75,8 @@ def save_checkpoint(model, directory, step=10, extra=None):
 
 def make_run_fields(dataset="folder train", **settings):
     """The `run` of a model card, for a run of format version 1 unless `settings` has `split_version`."""
-    settings = {"dataset": dataset, "fingerprint": "0", "examples": 0} | settings
-    return {"settings": settings, "progress": {"stopped_early": False}}
+    settings = {"dataset": dataset, "fingerprint": "0", "examples": 0, "split_version": 1} | settings
+    return {"settings": settings, "progress": {"stopped_early": False, "is_finished": True}}
 
 
 def save_run(model, directory, dataset):
@@ -72,8 +84,8 @@ def save_run(model, directory, dataset):
     trained_on = IdentitySet.from_hashes(dataset.content_hashes, dataset.group_hashes)
     training_set.write_training_set(str(directory), trained_on)
     run = make_run_fields(f"{dataset.name} {dataset.split}", split_version=2)
-    run["training_set"] = training_set.compute_digest(trained_on)
-    return save_checkpoint(dataclasses.replace(model, card=dataclasses.replace(model.card, run=run)), directory)
+    card = dataclasses.replace(model.card, run=run, training_set_digest=training_set.compute_digest(trained_on))
+    return save_checkpoint(dataclasses.replace(model, card=card), directory)
 
 
 def compute_unfolded_logits(model, inputs):
@@ -117,7 +129,7 @@ def convert_rows(directory, rows):
     with open(directory / "labels.csv", "w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(rows)
     convert_dataset(
-        ConvertOptions(str(directory / "data"), source=str(directory / "labels.csv"), validation_fraction=0)
+        ConvertOptions(dataset_dir=directory / "data", source=str(directory / "labels.csv"), validation_fraction=0)
     )
     return str(directory / "data")
 

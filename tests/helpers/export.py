@@ -18,7 +18,7 @@ from densenet_slim.inference import runtimes
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.transforms.transform import Transform
-from tests.helpers.evaluation import ROOT, compute_unfolded_logits, make_image, make_random_values
+from tests.helpers.evaluation import ROOT, compute_unfolded_logits, make_card, make_image, make_random_values
 from tests.helpers.forked_command import ForkedCommand
 
 NAMES = ("cat", "dog", "猫: b", "eel", "fox")
@@ -56,11 +56,14 @@ def make_model(variant="bottleneck", seed=0, **card):
     for name in [name for name in weights if name.endswith("gamma") and "layer1/x1" not in name]:
         weights[name][:5] = -0.7, 0, 0, 1e-12, 1e-5
         weights[name.replace("gamma", "beta")][1:5] = 0.4, -0.4, 0.3, 0.5
-    return LoadedCheckpoint(ModelCard(spec, transform, NAMES, **card), weights, "synthetic")
+    return LoadedCheckpoint(make_card(spec, transform, NAMES, **card), weights, "synthetic")
 
 
 def replace_card(model, **fields):
-    return dataclasses.replace(model, card=dataclasses.replace(model.card, **fields))
+    """`fields` are those of the card and of its task."""
+    card = model.card
+    fields = {"spec": card.spec, "transform": card.transform, "names": fields.pop("class_names", card.class_names)} | fields
+    return dataclasses.replace(model, card=make_card(**fields))
 
 
 def make_images(card, count, first=0):
@@ -108,4 +111,4 @@ def require_format(format):
 def run_export(checkpoint, format, **options):
     """Into the working directory. Returns the export's path and the summary."""
     require_format(format)
-    return FILES[format], export_model(ExportOptions(FILES[format], str(checkpoint), format, **options)).summary
+    return FILES[format], export_model(ExportOptions(output_file=FILES[format], checkpoint_path=checkpoint, format=format, **options)).summary

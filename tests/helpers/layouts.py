@@ -7,7 +7,7 @@ import pydicom
 from pydicom.dataset import FileMetaDataset
 
 from densenet_slim.data import factory
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.settings import SourceOptions
 from tests.helpers.data import encode_image, make_noise, write_file
 
 POOL = "train or validation"

@@ -39,9 +39,7 @@ def make_images(directory, counts=(16, 16, 16), side=16, seed=0):
 
 
 def make_options(data, directory, **settings):
-    settings = DEFAULT_FLAGS | settings
-    overrides = {name: settings.pop(name) for name in list(settings) if name in vars(recipes.Recipe)}
-    return TrainOptions(str(directory), str(data), overrides=overrides, **settings)
+    return TrainOptions(train_dir=directory, dataset_dir=data, **DEFAULT_FLAGS | settings)
 
 
 def create_plan(data, **settings):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.checkpoints import topology
 from densenet_slim.checkpoints.class_mapping import get_default_class_names
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
@@ -22,7 +23,7 @@ def assemble_checkpoint(
     head: Sequence[np.ndarray],
     transform: Transform,
     class_names: Sequence[str] | None = None,
-    multi_label: bool = False,
+    label_mode: str | None = None,
     **spec_changes: float | bool,
 ) -> LoadedCheckpoint:
     """Returns the ImageNet-style DenseNet that has as many layers as the arrays.
@@ -34,7 +35,7 @@ def assemble_checkpoint(
         head: The classifier's [features, classes] matrix and [classes] bias, or an empty sequence.
         transform: The preprocessing that the weights expect.
         class_names: The name of each output, if the source has names.
-        multi_label: Whether each output has its own sigmoid, as a single output always does.
+        label_mode: The task, if the source declares it. 1,000 outputs are ImageNet's classes.
         spec_changes: Fields to replace in the spec.
 
     Raises:
@@ -63,7 +64,11 @@ def assemble_checkpoint(
         raise UserError(f"{source} has {num_classes} outputs, but its configuration names {len(class_names)} classes")
     names = class_names if head and class_names else get_default_class_names(num_classes)
     weights = {name: np.ascontiguousarray(value, np.float32) for name, value in weights.items()}
-    return LoadedCheckpoint(ModelCard(spec, transform, tuple(names), multi_label or num_classes == 1), weights, source)
+    is_imagenet = num_classes in (1000, 1001)
+    card = ModelCard(
+        spec, transform, tasks.create_task(names, label_mode), has_class_names=is_imagenet or bool(class_names)
+    )
+    return LoadedCheckpoint(card, weights, source, declares_task=is_imagenet or bool(label_mode))
 
 
 def check_shapes(source: str, weights: dict[str, np.ndarray], shapes: dict[str, tuple[int, ...]]) -> None:

@@ -18,7 +18,7 @@ class KerasModel:
     """`classifier_error` says why the classifier cannot be reproduced, or is None if it can."""
 
     image_size: int = _DEFAULT_IMAGE_SIZE
-    multi_label: bool = False
+    label_mode: str | None = None
     classifier_error: str | None = None
 
 
@@ -40,7 +40,7 @@ def describe_configuration(config: dict[str, Any], source: str) -> KerasModel:
         return KerasModel(classifier_error=f"its head is {', '.join(head)}; the supported head is {expected}")
     if shape[1] != shape[2]:
         return KerasModel(classifier_error=f"its input of {shape[1]}x{shape[2]} pixels is not square")
-    return KerasModel(shape[1] or _DEFAULT_IMAGE_SIZE, multi_label=head[-1] == "sigmoid")
+    return KerasModel(shape[1] or _DEFAULT_IMAGE_SIZE, {"softmax": "single", "sigmoid": "multi"}.get(head[-1]))
 
 
 def _list_operations(layer: dict[str, Any]) -> list[str]:
@@ -52,7 +52,7 @@ def _list_operations(layer: dict[str, Any]) -> list[str]:
     return [activation] if kind == "Activation" else [kind, activation]
 
 
-def describe_layer_names(names: list[str], output_count: int, source: str) -> KerasModel:
+def describe_layer_names(names: list[str], source: str) -> KerasModel:
     """Describes a model from a file with only weights, which stores the layers' names and not their activations.
 
     Raises:
@@ -62,9 +62,4 @@ def describe_layer_names(names: list[str], output_count: int, source: str) -> Ke
         raise UserError(f"{source} has the layer {scaling[0]}, which a plain Keras DenseNet lacks")
     if pooling := [name for name in names if re.fullmatch(r"max_pool|global_max_pooling2d(_\d+)?", name)]:
         return KerasModel(classifier_error=f"its head pools with {pooling[0]}, not with the mean")
-    if output_count not in (1, 1000):
-        return KerasModel(
-            classifier_error=f"it does not store whether its {output_count} outputs use softmax or sigmoid; "
-            "save the whole model, with model.save('model.keras')"
-        )
     return KerasModel()

@@ -16,8 +16,6 @@ from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
-SUFFIXES = (".h5", ".hdf5", ".keras")
-
 
 def import_keras_file(path: str) -> LoadedCheckpoint:
     """Returns the DenseNet in `path`, without its classifier if that cannot be reproduced.
@@ -40,7 +38,7 @@ def import_keras_file(path: str) -> LoadedCheckpoint:
         if config:
             model = keras_config.describe_configuration(json.loads(config), path)
         else:
-            model = keras_config.describe_layer_names(layer_names, head[1].size if head else 0, path)
+            model = keras_config.describe_layer_names(layer_names, path)
     except UserError:
         raise
     except (OSError, LookupError, ValueError, TypeError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
@@ -52,7 +50,7 @@ def import_keras_file(path: str) -> LoadedCheckpoint:
         norms,
         [] if error_message else head,
         Transform(model.image_size),
-        multi_label=model.multi_label,
+        label_mode=model.label_mode,
         epsilon=1.001e-5,
     )
     return dataclasses.replace(checkpoint, classifier_error=error_message)

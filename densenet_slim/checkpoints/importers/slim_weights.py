@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.checkpoints.class_mapping import get_default_class_names
 from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.nets.specs import get_spec
@@ -57,4 +58,4 @@ def import_slim_checkpoint(tensors: dict[str, np.ndarray], source: str) -> tuple
     renamed = {re.sub(f"^{root}/", f"{spec.name}/", convert_pudae_name(name)): value for name, value in tensors.items()}
     transform, _ = presets.get_preset(spec.name, channels=tensors[stem_kernel_name].shape[2])
     num_classes = len(renamed.get(f"{spec.name}/logits/biases", ()))
-    return renamed, ModelCard(spec, transform, get_default_class_names(num_classes))
+    return renamed, ModelCard(spec, transform, tasks.create_task(get_default_class_names(num_classes)))

@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from densenet_slim.checkpoints.importers import assembly
+from densenet_slim.checkpoints.importers import assembly, resolver
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import dtypes, files
 from densenet_slim.utils.errors import UserError
 
-HUB_PREFIX = "hf:"
+_PROBLEM_TYPES = {
+    "single_label_classification": "single",
+    "multi_label_classification": "multi",
+    "regression": "regression",
+}
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _LABEL_KEYS = ("label_names", "labels", "id2label")
 # Entries of model_args that affect only training, or that the weights' shapes determine.
@@ -35,7 +39,7 @@ def import_timm_repository(path: str) -> LoadedCheckpoint:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    repo, _, revision = path.removeprefix(HUB_PREFIX).partition("@")
+    repo, _, revision = path.removeprefix(resolver.HUB_PREFIX).partition("@")
 
     def fetch_file(filename: str) -> str:
         cached = hub.try_to_load_from_cache(repo, filename, revision=revision or None)
@@ -89,7 +93,9 @@ def _read_timm_model(path: str, config_path: str, source: str) -> LoadedCheckpoi
         names = [str(names[str(index)] if isinstance(names, dict) else names[index]) for index in range(len(names))]
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
         raise UserError(f"{source} is not a readable DenseNet in timm's naming ({error})") from None
-    return assembly.assemble_checkpoint(source, kernels, norms, head, transform, names)
+    is_softmax = "architecture" in settings and len(head[1] if head else ()) > 1  # in timm's own configuration
+    label_mode = _PROBLEM_TYPES.get(str(settings.get("problem_type")), "single" if is_softmax else None)
+    return assembly.assemble_checkpoint(source, kernels, norms, head, transform, names, label_mode)
 
 
 def _check_architecture(settings: dict[str, Any]) -> None:

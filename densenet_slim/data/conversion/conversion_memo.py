@@ -4,31 +4,32 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import io
 import json
 import os
-import zipfile
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
-from densenet_slim.data.conversion.image_validation import IMAGE_INFO_DTYPE, ValidatedSource
-from densenet_slim.data.manifest import Source
-from densenet_slim.utils import files
+from densenet_slim.data.conversion.image_validation import IMAGE_INFO_DTYPE, ValidatedManifest
+from densenet_slim.data.images import decoding
+from densenet_slim.data.manifest import Manifest
+from densenet_slim.utils.cache import Cache
 
 # Where a row's record is, and the CRC-32s of the record and of its image. `length` is 0 for a row without a record.
 LOCATION_DTYPE = np.dtype(
     [("shard", np.int32), ("offset", np.int64), ("length", np.int64), ("crc", np.uint32), ("image_crc", np.uint32)]
 )
-_VERSION = 1  # Increment it when the decoded pixels or the records change.
+_CACHE = Cache("memos", max_bytes=2 << 30)
 _RECORD_HEADER_BYTES = 12
 _MAX_OPEN_SHARDS = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReusableRecords:
-    """The records of an earlier conversion. Both arrays have one entry per row of the current source.
+    """The records of an earlier conversion. Both arrays have one entry per row of the current manifest.
 
     Attributes:
         locations: LOCATION_DTYPE. `length` is 0 unless the record's image is still valid.
@@ -65,55 +66,55 @@ class ConversionMemo:
         image_info: [rows] of IMAGE_INFO_DTYPE for the unchanged files, and zeros for the others.
     """
 
-    def __init__(self, source_path: str | None, source: Source) -> None:
-        self._filename = files.compute_digest([_VERSION, source_path, source.group_namespace]) + ".npz"
-        self._directory = files.get_cache_directory("memos")
-        self._is_enabled = bool(source_path) and len(source.file_status) == len(source.labels) and all(source.names)
-        self._signatures = _compute_signatures(source) if self._is_enabled else np.zeros(0, np.uint64)
+    def __init__(self, source_path: str | None, manifest: Manifest) -> None:
+        self._key = [decoding.describe_decoders(), source_path, manifest.settings.group_namespace]
+        self._is_enabled = (
+            bool(source_path) and len(manifest.file_status) == len(manifest.labels) and all(manifest.names)
+        )
+        self._signatures = _compute_signatures(manifest) if self._is_enabled else np.zeros(0, np.uint64)
         self._stored: dict[str, np.ndarray] = {}
         self._rows = self._stored_rows = np.zeros(0, np.intp)
-        self.image_info = np.zeros(len(source.labels), IMAGE_INFO_DTYPE)
-        if self._is_enabled:
-            with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-                self._load()
+        self.image_info = np.zeros(len(manifest.labels), IMAGE_INFO_DTYPE)
+        if self._is_enabled and (content := _CACHE.read(self._key)):
+            self._load(content)
 
-    def find_reusable_records(self, validated: ValidatedSource) -> ReusableRecords:
+    def find_reusable_records(self, validated: ValidatedManifest) -> ReusableRecords:
         """Returns the records of the earlier conversion whose images are valid for `validated`."""
-        source, stored, rows, stored_rows = validated.source, self._stored, self._rows, self._stored_rows
-        locations, is_identical = np.zeros(len(source.labels), LOCATION_DTYPE), np.zeros(len(source.labels), bool)
+        manifest, stored, rows, stored_rows = validated.manifest, self._stored, self._rows, self._stored_rows
+        locations, is_identical = np.zeros(len(manifest.labels), LOCATION_DTYPE), np.zeros(len(manifest.labels), bool)
         if not len(rows):
             return ReusableRecords([], locations, is_identical)
         settings = json.loads(str(stored["settings"]))
         locations[rows] = stored["locations"][stored_rows]
         if settings["intensity_range"] != repr(validated.intensity_range):
             locations["length"][~np.isnan(validated.image_info["range"][:, 0])] = 0
-        if settings["class_names"] == source.class_names and stored["labels"].ndim == source.labels.ndim:
-            has_same_label = (stored["labels"][stored_rows] == source.labels[rows]).reshape(len(rows), -1).all(axis=1)
+        if settings["task"] == repr(manifest.task):
+            has_same_label = (stored["labels"][stored_rows] == manifest.labels[rows]).reshape(len(rows), -1).all(axis=1)
             is_identical[rows] = has_same_label & (stored["group_hashes"][stored_rows] == validated.group_hashes[rows])
         return ReusableRecords(settings["shards"], locations, is_identical & (locations["length"] > 0))
 
-    def save(self, validated: ValidatedSource, shards: list[str], locations: np.ndarray) -> None:
+    def save(self, validated: ValidatedManifest, shards: list[str], locations: np.ndarray) -> None:
         """Replaces the memo, unless the cache is read-only. `locations` is [rows] of LOCATION_DTYPE into `shards`."""
         if not self._is_enabled:
             return
         settings = {
             "shards": shards,
-            "class_names": validated.source.class_names,
+            "task": repr(validated.manifest.task),
             "intensity_range": repr(validated.intensity_range),
         }
-        with contextlib.suppress(OSError), files.write_atomically(self._directory) as staging:
-            np.savez(
-                os.path.join(staging, self._filename),
-                settings=json.dumps(settings),
-                signatures=self._signatures,
-                image_info=validated.image_info,
-                labels=validated.source.labels,
-                group_hashes=validated.group_hashes,
-                locations=locations,
-            )
+        np.savez(
+            buffer := io.BytesIO(),
+            settings=json.dumps(settings),
+            signatures=self._signatures,
+            image_info=validated.image_info,
+            labels=validated.manifest.labels,
+            group_hashes=validated.group_hashes,
+            locations=locations,
+        )
+        _CACHE.write(self._key, buffer.getvalue())
 
-    def _load(self) -> None:
-        with np.load(os.path.join(self._directory, self._filename), allow_pickle=False) as arrays:
+    def _load(self, content: bytes) -> None:
+        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             self._stored = dict(arrays)
         signatures = self._stored["signatures"]
         order = np.argsort(signatures)
@@ -123,11 +124,15 @@ class ConversionMemo:
         self.image_info[self._rows] = self._stored.pop("image_info")[self._stored_rows]
 
 
-def _compute_signatures(source: Source) -> np.ndarray:
+def _compute_signatures(manifest: Manifest) -> np.ndarray:
     """Returns uint64 [rows], a hash of each file's stored name and status."""
-    prefix, status, size = os.path.join(source.root, ""), source.file_status.tobytes(), source.file_status[0].nbytes
+    prefix, status, size = (
+        os.path.join(manifest.root, ""),
+        manifest.file_status.tobytes(),
+        manifest.file_status[0].nbytes,
+    )
     digests = bytearray()
-    for start, name in zip(range(0, len(status), size), source.names, strict=True):
+    for start, name in zip(range(0, len(status), size), manifest.names, strict=True):
         data = status[start : start + size] + name.removeprefix(prefix).encode(errors="surrogatepass")
         digests += hashlib.blake2b(data, digest_size=8).digest()
     return np.frombuffer(digests, np.uint64)

@@ -1,13 +1,16 @@
 """The messages and report files of a conversion."""
 
 import os
+from typing import Any
 
 import numpy as np
 
 from densenet_slim.data.identity import NO_GROUP
-from densenet_slim.data.manifest import Source
+from densenet_slim.data.manifest import Manifest
+from densenet_slim.data.settings import PER_IMAGE, IntensitySetting, format_intensity_range
 from densenet_slim.utils import files
 from densenet_slim.utils.progress import format_truncated_list, print_message
+from densenet_slim.utils.text import escape_unprintable
 
 SKIPPED_FILENAME = "skipped.txt"
 DUPLICATES_FILENAME = "duplicates.txt"
@@ -15,7 +18,7 @@ REPORT_TITLES = {
     SKIPPED_FILENAME: "Images skipped as unreadable",
     DUPLICATES_FILENAME: "Images repeated across splits",
 }
-_MAX_PRINTED_LINES = 10
+_MAX_PRINTED_LINES, _MAX_PRINTED_CLASSES = 10, 30
 
 
 def read_report(directory: str, filename: str) -> list[str]:
@@ -24,9 +27,9 @@ def read_report(directory: str, filename: str) -> list[str]:
     return [os.fsdecode(line) for line in files.read_bytes(path).splitlines()] if files.exists(path) else []
 
 
-def print_messages(source: Source) -> None:
-    """Prints the columns, exclusions and assumptions of `source`."""
-    for message in source.messages:
+def print_messages(manifest: Manifest) -> None:
+    """Prints the columns, exclusions and assumptions of `manifest`."""
+    for message in manifest.messages:
         print_message(message)
 
 
@@ -38,7 +41,7 @@ def print_reports(directory: str) -> None:
             print_message("\n  ".join([heading, *lines[:_MAX_PRINTED_LINES]]))
 
 
-def print_groups(source: Source, group_hashes: np.ndarray) -> None:
+def print_groups(manifest: Manifest, group_hashes: np.ndarray) -> None:
     """Prints what the images are grouped by, given the hash of each row's group, or that nothing groups them."""
     has_group = group_hashes != NO_GROUP
     if not has_group.any():
@@ -47,21 +50,35 @@ def print_groups(source: Source, group_hashes: np.ndarray) -> None:
             "--group_column or --group_pattern."
         )
         return
-    has_dicom_group = has_group.sum() > sum(map(bool, source.groups or ()))
-    origin = " and ".join(filter(None, [source.group_origin, "DICOM PatientID" if has_dicom_group else ""]))
+    has_dicom_group = has_group.sum() > sum(map(bool, manifest.groups or ()))
+    origin = " and ".join(filter(None, [manifest.group_origin, "DICOM PatientID" if has_dicom_group else ""]))
     remainder = "" if has_group.all() else f"; {(~has_group).sum():,} images have none"
     print_message(f"Grouped by {origin}: {len(np.unique(group_hashes[has_group])):,} groups{remainder}")
 
 
-def print_summary(directory: str, source: Source, splits: dict[str, np.ndarray], fraction: float) -> None:
-    """Prints the size of each split, given its rows, and the classes without a training image."""
+def print_intensity_range(setting: IntensitySetting) -> None:
+    if setting == PER_IMAGE:
+        print_message("Scaling each image of over 8 bits by its DICOM window, or else by its own bit depth.")
+    elif setting:
+        print_message(f"Scaling images of over 8 bits with --intensity_window={format_intensity_range(setting)}")
+
+
+def print_summary(directory: str, manifest: Manifest, splits: dict[str, np.ndarray], fraction: float) -> None:
+    """Prints the classes with their counts, those without a training image, and the size of each of `splits`."""
+    task = manifest.task
+    descriptions = task.describe_labels(manifest.labels[np.concatenate(list(splits.values()))])
+    print_message(
+        escape_unprintable(f"{task.describe_outputs()}: {format_truncated_list(descriptions, _MAX_PRINTED_CLASSES)}")
+    )
     if "train" in splits:
-        labels = source.labels[splits["train"]]
-        present_ids = np.flatnonzero((labels == 1).any(axis=0)) if labels.ndim == 2 else labels
-        if empty_classes := [name for name in np.delete(source.class_names, present_ids) if name != "background"]:
-            print_message(f"Classes with no training image: {format_truncated_list(empty_classes)}")
+        absent: Any = (
+            np.delete(task.class_names, task.list_memberships(manifest.labels[splits["train"]])[1])
+            if task.has_classes
+            else []
+        )
+        if names := [name for name in absent if name != "background"]:
+            print_message(f"Classes with no training image: {format_truncated_list(names)}")
         if fraction and "validation" not in splits:
             print_message("There are too few distinct images or groups for a validation split.")
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in splits.items())
-    kind = "labels (multi-label)" if source.labels.ndim == 2 else "classes"
-    print_message(f"Wrote {counts} images of {len(source.class_names):,} {kind} to {directory}")
+    print_message(f"Wrote {counts} images of {task.describe_outputs()} to {directory}")

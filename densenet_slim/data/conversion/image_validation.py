@@ -7,20 +7,20 @@ import os
 
 import numpy as np
 
-from densenet_slim.data import identity
+from densenet_slim.data import catalog, identity
 from densenet_slim.data.images import decoding, intensity
-from densenet_slim.data.manifest import CHUNK_SIZE, Source
-from densenet_slim.data.options import PER_IMAGE, IntensitySetting, format_intensity_range
+from densenet_slim.data.manifest import CHUNK_SIZE, Manifest
+from densenet_slim.data.settings import PER_IMAGE, IntensitySetting, format_intensity_range
 from densenet_slim.utils import progress
 from densenet_slim.utils.errors import UserError
 
 # `bytes` estimates the stored size, and is 0 for an image that cannot be read.
 # `range` is the intensity range of a deep image, and NaN for other images.
-# `has_own_window` and `patient_hash` are those of a DICOM file.
+# `has_dicom_window` and `patient_hash` are those of a DICOM file.
 IMAGE_INFO_DTYPE = np.dtype(
     [
         *[("content_hash", np.uint64), ("shape", np.int32, 3), ("bytes", np.int64), ("range", np.float64, 2)],
-        *[("has_own_window", bool), ("patient_hash", np.uint64)],
+        *[("has_dicom_window", bool), ("patient_hash", np.uint64)],
     ]
 )
 _NO_RANGE = (np.nan, np.nan)
@@ -28,26 +28,31 @@ _MAX_RANGE_RATIO = 32  # Beyond it, a typical image would keep fewer than 8 gray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ValidatedSource:
-    """A source with the results of the first pass. `image_info` and `group_hashes` have one entry per row."""
+class ValidatedManifest:
+    """A manifest with the results of the first pass. `image_info` and `group_hashes` have one entry per row."""
 
-    source: Source
+    manifest: Manifest
     image_info: np.ndarray
     group_hashes: np.ndarray
     intensity_range: IntensitySetting
 
+    def group_rows_by_split(self) -> dict[str, np.ndarray]:
+        """Returns the readable rows that the manifest puts in each split."""
+        splits = np.array(self.manifest.splits, object)
+        return {split: np.flatnonzero((self.image_info["bytes"] > 0) & (splits == split)) for split in catalog.SPLITS}
 
-def validate_images(source: Source, known_info: np.ndarray | None = None) -> tuple[np.ndarray, list[str]]:
+
+def validate_images(manifest: Manifest, known_info: np.ndarray | None = None) -> tuple[np.ndarray, list[str]]:
     """Returns [rows] of IMAGE_INFO_DTYPE, and one error message per unreadable image.
 
     `known_info` is an earlier result, which is completed in place: its readable rows are not decoded again.
 
     Raises UserError if no image is readable.
     """
-    row_count = len(source.labels)
+    row_count = len(manifest.labels)
     image_info = np.zeros(row_count, IMAGE_INFO_DTYPE) if known_info is None else known_info
     errors, rows = [], np.flatnonzero(image_info["bytes"] == 0)
-    results = progress.parallel_map(functools.partial(_inspect_image, source), map(int, rows), CHUNK_SIZE)
+    results = progress.parallel_map(functools.partial(_inspect_image, manifest), map(int, rows), CHUNK_SIZE)
     for row, result in zip(rows, progress.show_progress(results, len(rows), "Checking images"), strict=True):
         if isinstance(result, str):
             errors.append(result)
@@ -58,32 +63,36 @@ def validate_images(source: Source, known_info: np.ndarray | None = None) -> tup
     return image_info, errors
 
 
-def compute_group_hashes(source: Source, image_info: np.ndarray) -> np.ndarray:
-    """Returns uint64 [rows]: the hash of each row's group in `source`, or else of its DICOM PatientID."""
-    hashes = source.compute_group_hashes()
-    return np.where((hashes == identity.NO_GROUP) & source.uses_patient_ids, image_info["patient_hash"], hashes)
+def compute_group_hashes(manifest: Manifest, image_info: np.ndarray) -> np.ndarray:
+    """Returns uint64 [rows]: the hash of each row's group in `manifest`, or else of its DICOM PatientID."""
+    hashes = manifest.compute_group_hashes()
+    return np.where(
+        (hashes == identity.NO_GROUP) & manifest.settings.detects_groups, image_info["patient_hash"], hashes
+    )
 
 
-def _inspect_image(source: Source, row: int) -> tuple[object, ...] | str:
+def _inspect_image(manifest: Manifest, row: int) -> tuple[object, ...] | str:
     """Returns the fields of IMAGE_INFO_DTYPE for `row`, or an error message."""
-    image = source.read_row(row)
+    image = manifest.read_row(row)
     if isinstance(image, np.ndarray):
         if image.dtype == np.uint8:
             return identity.hash_pixels(image), image.shape, image.nbytes, _NO_RANGE, False, identity.NO_GROUP
         decoded, byte_count = decoding.wrap_array(image), image.size
     else:
         try:
-            decoded = decoding.decode_image(image, source.names[row] or f"image {row}")
+            decoded = decoding.decode_image(image, manifest.names[row] or f"image {row}")
         except UserError as error:
-            return str(error).removeprefix(os.path.join(source.root, ""))
+            return str(error).removeprefix(os.path.join(manifest.root, ""))
         byte_count = len(image) if isinstance(image, bytes) else os.path.getsize(image)
     own_range = _NO_RANGE if decoded.samples is None else intensity.infer_range(decoded.samples)
     shape = decoded.image.height, decoded.image.width, 3 if decoded.image.mode.startswith("RGB") else 1
-    patient_hash = identity.hash_group(decoded.patient_id, source.group_namespace) if decoded.patient_id else 0
-    return decoded.compute_hash(), shape, byte_count, own_range, decoded.has_own_window, patient_hash
+    patient_hash = (
+        identity.hash_group(decoded.patient_id, manifest.settings.group_namespace) if decoded.patient_id else 0
+    )
+    return decoded.compute_hash(), shape, byte_count, own_range, decoded.has_dicom_window, patient_hash
 
 
-def select_intensity_range(source: Source, image_info: np.ndarray, setting: IntensitySetting) -> IntensitySetting:
+def select_intensity_range(manifest: Manifest, image_info: np.ndarray, setting: IntensitySetting) -> IntensitySetting:
     """Returns None if no image is deep, and otherwise `setting` or the range that contains every image.
 
     Without `setting`, DICOM files that all have a window of their own get PER_IMAGE.
@@ -98,25 +107,25 @@ def select_intensity_range(source: Source, image_info: np.ndarray, setting: Inte
         return setting
     lows, highs = image_info["range"][rows].T
     common_range = float(lows.min()), float(highs.max())
-    if (has_window := image_info["has_own_window"][rows]).all():
+    if (has_window := image_info["has_dicom_window"][rows]).all():
         return PER_IMAGE
     if has_window.any():
         raise UserError(
-            f"{source.describe_row(rows[np.argmax(has_window)])} has a DICOM window, but "
-            f"{source.describe_row(rows[np.argmin(has_window)])} has none; pass --intensity_window=LOW,HIGH for one "
+            f"{manifest.describe_row(rows[np.argmax(has_window)])} has a DICOM window, but "
+            f"{manifest.describe_row(rows[np.argmin(has_window)])} has none; pass --intensity_window=LOW,HIGH for one "
             f"scale (the images span {format_intensity_range(common_range)}), or --intensity_window={PER_IMAGE}"
         )
     if np.median(highs - lows) * _MAX_RANGE_RATIO < common_range[1] - common_range[0]:
         typical_range = float(np.median(lows)), float(np.median(highs))
         raise UserError(
-            f"{source.describe_row(rows[np.argmax(highs - lows)])} needs a far wider intensity range than most images; "
-            f"pass --intensity_window={format_intensity_range(typical_range)} to clip it, or "
+            f"{manifest.describe_row(rows[np.argmax(highs - lows)])} needs a far wider intensity range than most "
+            f"images; pass --intensity_window={format_intensity_range(typical_range)} to clip it, or "
             f"--intensity_window={format_intensity_range(common_range)} to reduce the contrast of the others"
         )
     return common_range
 
 
-def find_cross_split_duplicates(source: Source, image_info: np.ndarray, splits: dict[str, np.ndarray]) -> list[str]:
+def find_cross_split_duplicates(manifest: Manifest, image_info: np.ndarray, splits: dict[str, np.ndarray]) -> list[str]:
     """Returns one line per image whose pixels also occur in an earlier split. `splits` maps names to rows."""
     lines, digests = [], image_info["content_hash"]
     for (first_split, first_rows), (second_split, second_rows) in itertools.combinations(splits.items(), 2):
@@ -124,6 +133,6 @@ def find_cross_split_duplicates(source: Source, image_info: np.ndarray, splits: 
         duplicate_rows = np.sort(second_rows[np.isin(digests[second_rows], digests[first_rows])])
         original_rows = first_rows[np.searchsorted(digests[first_rows], digests[duplicate_rows])]
         for row, original_row in zip(duplicate_rows, original_rows, strict=True):
-            duplicate, original = source.describe_row(row), source.describe_row(original_row)
+            duplicate, original = manifest.describe_row(row), manifest.describe_row(original_row)
             lines.append(f"{duplicate} ({second_split}) is identical to {original} ({first_split})")
     return lines

@@ -1,6 +1,7 @@
 """The image reader shared by conversion and classification. It does not import TensorFlow."""
 
 import dataclasses
+import importlib.util
 import io
 import os
 import re
@@ -16,6 +17,8 @@ from densenet_slim.data.images import dicom, intensity
 from densenet_slim.data.images.intensity import IntensityRange
 from densenet_slim.utils.errors import UserError
 
+_VERSION = 2  # Increment it when decoded pixels, their hashes or the records change.
+_OPTIONAL_DECODERS = ("pillow_heif", "pydicom", "libjpeg", "openjpeg", "jpeg_ls")
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 1 << 30
 BACKGROUND_COLOR = "white"  # Transparent pixels are composited onto it.
@@ -51,14 +54,14 @@ class DecodedImage:
         image: Pillow's pixels, which have the high byte of 16-bit color.
         samples: [height, width, 1 or 3] at full precision for a deep image, else None.
         is_white_zero: Whether `samples` are inverted.
-        has_own_window: Whether `image` is a DICOM file's VOI LUT or window applied to `samples`.
+        has_dicom_window: Whether `image` is a DICOM file's VOI LUT or window applied to `samples`.
         patient_id: A DICOM file's PatientID.
     """
 
     image: Image.Image
     samples: np.ndarray | None
     is_white_zero: bool = False
-    has_own_window: bool = False
+    has_dicom_window: bool = False
     patient_id: str = dataclasses.field(default="", repr=False)
 
     def convert_to_uint8(self, intensity_range: IntensityRange | None) -> np.ndarray:
@@ -159,10 +162,29 @@ def encode_png(pixels: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
+def encode_array(samples: np.ndarray) -> tuple[str, bytes]:
+    """Returns the suffix and the content of a lossless file of `samples` [height, width, 1 or 3].
+
+    Raises UserError for color that is not uint8, which Pillow cannot write.
+    """
+    if samples.dtype == np.uint8:
+        return ".png", encode_png(samples)
+    if samples.shape[2] != 1:
+        raise UserError(f"color images of dtype {samples.dtype} cannot be written as files; convert them to uint8")
+    dtype = np.float32 if samples.dtype.kind == "f" else np.uint16 if samples.dtype == np.uint16 else np.int32
+    _make_image(samples.astype(dtype)).save(buffer := io.BytesIO(), "TIFF")
+    return ".tif", buffer.getvalue()
+
+
 def read_image_shape(data: bytes, name: str) -> tuple[int, int, int]:
     """Returns height, width and channels (1 or 3) from the header of `data`. Errors are those of `read_image`."""
     with _open_image(data, name) as image:
         return image.height, image.width, 1 if _is_gray(image) else 3
+
+
+def describe_decoders() -> list[object]:
+    """Returns what decides which files are readable and to which pixels, for cache keys."""
+    return [_VERSION, *(bool(importlib.util.find_spec(name)) for name in _OPTIONAL_DECODERS)]
 
 
 def has_image_extension(name: str) -> bool:
@@ -175,15 +197,15 @@ def remove_image_extension(name: str) -> str:
     return _IMAGE_EXTENSION.sub("", name)
 
 
-def find_images(paths: Iterable[str]) -> list[str]:
+def find_images(paths: Iterable[str], other_files: list[str] | None = None) -> list[str]:
     """Lists each file in `paths` and, sorted, the images under each directory, without repetition.
 
-    Raises UserError if a path does not exist.
+    The directories' remaining files are appended to `other_files`. Raises UserError if a path does not exist.
     """
     image_paths: list[str] = []
     for path in map(os.fspath, paths):
         if os.path.isdir(path):
-            image_paths += sorted(_walk_images(path, frozenset()))
+            image_paths += sorted(_walk_images(path, frozenset(), [] if other_files is None else other_files))
         elif os.path.exists(path):
             image_paths.append(path)
         else:
@@ -191,7 +213,7 @@ def find_images(paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(image_paths))
 
 
-def _walk_images(directory: str, ancestors: frozenset[str]) -> Iterator[str]:
+def _walk_images(directory: str, ancestors: frozenset[str], other_files: list[str]) -> Iterator[str]:
     real_path = os.path.realpath(directory)
     if real_path in ancestors:  # A symbolic link to an ancestor.
         return
@@ -200,9 +222,11 @@ def _walk_images(directory: str, ancestors: frozenset[str]) -> Iterator[str]:
             if entry.name.startswith(".") or entry.name in _IGNORED_DIRECTORIES:
                 continue
             if entry.is_dir():
-                yield from _walk_images(entry.path, ancestors | {real_path})
+                yield from _walk_images(entry.path, ancestors | {real_path}, other_files)
             elif has_image_extension(entry.name) or dicom.is_untyped_dicom_file(entry):
                 yield entry.path
+            else:
+                other_files.append(entry.path)
 
 
 def _read_source(source: str | bytes, name: str) -> tuple[bytes, str]:

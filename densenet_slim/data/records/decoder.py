@@ -53,5 +53,8 @@ class Decoder:
 
     def _decode_label(self, serialized: tf.Tensor) -> tf.Tensor:
         layout = self.layout
-        feature = tf.io.FixedLenFeature(layout.label_shape, tf.int64, np.full(layout.label_shape, layout.default_label))
+        dtype = "float32" if layout.label_dtype == "float32" else "int64"
+        feature = tf.io.FixedLenFeature(
+            layout.label_shape, dtype, np.full(layout.label_shape, layout.default_label, dtype)
+        )
         return tf.io.parse_single_example(serialized, {layout.label: feature})[layout.label]

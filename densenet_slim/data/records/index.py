@@ -8,10 +8,11 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from densenet_slim.data.records.schema import Layout
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
@@ -23,7 +24,7 @@ class IndexEntry(NamedTuple):
     """One record: its serialized size, label values, source path, image shape (HWC), image CRC-32 and identity."""
 
     byte_count: int
-    labels: Sequence[int]
+    labels: Sequence[Any]
     filename: bytes
     shape: tuple[int, ...]
     checksum: int
@@ -40,7 +41,7 @@ class Index:
     Attributes:
         record_counts: [shards], the number of records in each.
         offsets: [records], the byte offset of each in its shard.
-        labels: int64 [records], or int8 [records, classes] for multi-label data.
+        labels: Each record's, in the task's shape and dtype.
         filenames: The source path of each record, each followed by a zero byte.
         channels: 1 if every image is gray, else 3.
         image_size: The height and width common to all images, or None.
@@ -80,20 +81,20 @@ class Index:
         shard = self.get_shard_indices()[record_index]
         return f"{shards[shard]}, record {record_index - self.record_counts[:shard].sum()}"
 
-    def save(self, path: str) -> None:
-        """Writes the index to `path` as a compressed .npz file."""
+    def to_bytes(self) -> bytes:
+        """Returns the index as a compressed .npz file."""
         arrays = {_STORED_KEYS.get(field, field): value for field, value in vars(self).items()}
         arrays.update(names=np.frombuffer(self.filenames, np.uint8), image_size=self.image_size or (0, 0))
         arrays.update(class_texts=json.dumps(list(self.class_texts.items())))
         buffer = io.BytesIO()
         np.savez_compressed(buffer, **arrays)
-        files.write_bytes(path, buffer.getvalue())
+        return buffer.getvalue()
 
     @classmethod
-    def load(cls, path: str) -> "Index":
-        """Reads a file written by `save`. Raises UserError if it is corrupt."""
+    def from_bytes(cls, content: bytes, path: str = "") -> "Index":
+        """Inverts `to_bytes`. Raises UserError, naming `path`, if `content` is corrupt."""
         try:
-            with np.load(io.BytesIO(files.read_bytes(path)), allow_pickle=False) as arrays:
+            with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
                 height, width = arrays["image_size"].tolist()
                 return cls(
                     record_counts=arrays["counts"],
@@ -112,9 +113,9 @@ class Index:
             raise UserError(f"{path} is corrupt; delete it, and it is rebuilt from the records") from None
 
 
-def build_index(shards: Iterable[Iterable[IndexEntry]], label_shape: tuple[int, ...]) -> Index:
-    """Builds an index in one pass over the entries of each shard. `label_shape` is () or (classes,)."""
-    offsets, labels, filenames = array.array("q"), array.array("b" if label_shape else "q"), bytearray()
+def build_index(shards: Iterable[Iterable[IndexEntry]], layout: Layout) -> Index:
+    """Builds an index in one pass over the entries of each shard."""
+    offsets, labels, filenames = array.array("q"), array.array(np.dtype(layout.label_dtype).char), bytearray()
     record_counts, digests, sizes, channels, has_raw = [], [], set(), 1, False
     content_hashes, group_hashes, class_texts = array.array("Q"), array.array("Q"), {}
     for entries in shards:
@@ -136,7 +137,7 @@ def build_index(shards: Iterable[Iterable[IndexEntry]], label_shape: tuple[int, 
     return Index(
         record_counts=np.array(record_counts),
         offsets=np.array(offsets, np.int64),
-        labels=np.array(labels).reshape(-1, *label_shape),
+        labels=np.array(labels).reshape(-1, *layout.label_shape),
         filenames=bytes(filenames),
         channels=channels,
         image_size=sizes.pop() if len(sizes) == 1 else None,

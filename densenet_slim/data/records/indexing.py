@@ -16,9 +16,10 @@ from densenet_slim.data.images import decoding
 from densenet_slim.data.records import schema, tfrecord
 from densenet_slim.data.records.index import FRAME_BYTES, Index, IndexEntry, build_index
 from densenet_slim.utils import files, progress
+from densenet_slim.utils.cache import Cache
 from densenet_slim.utils.errors import UserError
 
-_CACHE_VERSION = 2
+_CACHE, _CACHE_VERSION = Cache("indexes", max_bytes=2 << 30), 3
 _READ_BATCH_SIZE = 64
 
 
@@ -29,18 +30,12 @@ def load_or_build_index(shards: Sequence[str], layout: schema.Layout) -> Index:
         UserError: A record is corrupt or does not follow `layout`. The message names the file and the record.
     """
     listing = list(progress.parallel_map(_stat_shard, shards, chunk=16))
-    filename = files.compute_digest([_CACHE_VERSION, dataclasses.astuple(layout), listing]) + ".npz"
-    directory = files.get_cache_directory("indexes")
-    with contextlib.suppress(UserError, OSError):  # A missing or corrupt entry is rebuilt.
-        return Index.load(os.path.join(directory, filename))
-    entries = progress.parallel_map(functools.partial(_scan_shard, layout=layout), shards)
-    index = build_index(progress.show_progress(entries, len(shards), "Indexing records", "file"), layout.label_shape)
-    try:
-        with files.write_atomically(directory) as staging_directory:
-            index.save(os.path.join(staging_directory, filename))
-    except OSError:
-        progress.print_message(f"Cannot write to {directory}, so each run will index the records again.")
-    return index
+
+    def scan_shards() -> bytes:
+        entries = progress.parallel_map(functools.partial(_scan_shard, layout=layout), shards)
+        return build_index(progress.show_progress(entries, len(shards), "Indexing records", "file"), layout).to_bytes()
+
+    return Index.from_bytes(_CACHE.load_or_build([_CACHE_VERSION, dataclasses.astuple(layout), listing], scan_shards))
 
 
 def verify_shards(shards: Sequence[str]) -> None:
@@ -131,11 +126,11 @@ class ParsedRecord:
     def get_bytes(self, key: str) -> bytes:
         return next(iter(self._features[key].bytes_list.value), b"")
 
-    def get_labels(self) -> list[int]:
+    def get_labels(self) -> list[Any]:
         layout = self._layout
         if layout.label not in self._features and not layout.label_shape:
             return [layout.default_label]
-        values = list(self._features[layout.label].int64_list.value)
+        values = list(layout.get_label_list(self._features))
         (expected_count,) = layout.label_shape or (1,)
         if len(values) != expected_count:
             raise UserError(f"{self._location}: {layout.label!r} has {len(values)} integers, not {expected_count}")

@@ -4,19 +4,25 @@ import dataclasses
 import json
 import os
 import re
+from collections.abc import Sequence
+from typing import Any
 
-from densenet_slim.data.options import IntensitySetting, SplitOrigin
+from densenet_slim import tasks
+from densenet_slim.data.settings import IntensitySetting, SplitOrigin
+from densenet_slim.tasks.base import Task
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILENAME = "dataset.json"
 LABELS_FILENAME = "labels.txt"
-INDEX_FILENAME = "{}.index.npz"  # Formatted with the split name.
+INDEX_FILENAME = "{}.index.npz"  # formatted with the split name
 STAGING_NAME = ".converting"
 MAX_CLASSES = 1_000_000
-_STORED_KEYS = ("name", "class_names", "multi_label", "splits", "source")
-_OPTIONAL_KEYS = ("source_status", "split_origins", "is_unsplit", "seed", "intensity_range")  # Not in release 0.2.0.
+# Stored key -> field name. Those from `source_status` on are absent in older data.
+_STORED_KEYS = {"name": "name", "splits": "splits", "source": "source_digest", "source_status": "status_digest"}
+_STORED_KEYS |= {"split_origins": "split_origins", "is_unsplit": "is_unsplit", "seed": "seed"}
+_STORED_KEYS |= {"intensity_range": "intensity_range", "source_path": "source_path", "settings": "settings"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,25 +30,32 @@ class DatasetMetadata:
     """The contents of dataset.json."""
 
     name: str
-    class_names: list[str]
-    multi_label: bool
-    splits: dict[str, dict[str, int]]  # For each split, each shard's file name and size in bytes.
-    source: str  # A digest of the files and options that it was converted from.
-    source_status: str = ""  # The `files.compute_status_digest` of those files.
+    task: Task
+    splits: dict[str, dict[str, int]]  # for each split, each shard's file name and size in bytes
+    source_digest: str  # of the files and options that it was converted from
+    status_digest: str = ""  # of the files' inodes, and of all else that can change without changing the records
     split_origins: dict[str, SplitOrigin] = dataclasses.field(default_factory=dict)
     is_unsplit: bool = False
     seed: int = 0
-    intensity_range: IntensitySetting = None  # None if no image is deep.
+    intensity_range: IntensitySetting = None  # None if no image has a high bit depth
+    source_path: str | None = None
+    settings: dict[str, Any] | None = None  # from `DataSettings.encode`
 
     def write(self, directory: str) -> None:
         """Writes dataset.json and labels.txt to `directory`."""
         document = {
             "format_version": FORMAT_VERSION,
-            **{key: getattr(self, key) for key in _STORED_KEYS + _OPTIONAL_KEYS},
+            **self.task.encode(),
+            **{key: getattr(self, x) for key, x in _STORED_KEYS.items()},
         }
         files.write_bytes(os.path.join(directory, FILENAME), json.dumps(document, indent=1).encode() + b"\n")
-        lines = (f"{class_id}:{' '.join(name.splitlines())}\n" for class_id, name in enumerate(self.class_names))
-        files.write_bytes(os.path.join(directory, LABELS_FILENAME), "".join(lines).encode(errors="replace"))
+        files.write_bytes(os.path.join(directory, LABELS_FILENAME), format_labels(self.task.class_names))
+
+
+def format_labels(class_names: Sequence[str]) -> bytes:
+    """Returns slim's labels.txt, with one line for each class."""
+    lines = (f"{class_id}:{' '.join(name.splitlines())}\n" for class_id, name in enumerate(class_names))
+    return "".join(lines).encode(errors="replace")
 
 
 def is_incomplete(directory: str) -> bool:
@@ -66,8 +79,8 @@ def read_metadata(directory: str) -> DatasetMetadata | None:
         if version <= FORMAT_VERSION:
             if isinstance(document.get("intensity_range"), list):
                 document["intensity_range"] = tuple(document["intensity_range"])
-            keys = [*_STORED_KEYS, *document.keys() & _OPTIONAL_KEYS]
-            return DatasetMetadata(**{key: document[key] for key in keys})
+            fields = {field: document[key] for key, field in _STORED_KEYS.items() if key in document}
+            return DatasetMetadata(task=tasks.decode_task(document), **fields)
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is corrupt; convert the data again into an empty directory") from None
     raise UserError(f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Sequence
 
+from densenet_slim import tasks
 from densenet_slim.data import catalog
 from densenet_slim.data.images import decoding
-from densenet_slim.data.options import LayoutOptions
 from densenet_slim.data.records import indexing, metadata, schema
 from densenet_slim.data.records.record_store import RecordStore
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.data.sources import split_names
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
@@ -38,7 +39,7 @@ def find_shards(directory: str, name: str | None = None) -> list[str]:
     return [path for path in shards if not name or re.match(f"{re.escape(name)}[-_.]", os.path.basename(path))]
 
 
-def open_records(directory: str, paths: Sequence[str], options: LayoutOptions) -> RecordStore:
+def open_records(directory: str, paths: Sequence[str], options: DataSettings) -> RecordStore:
     """Opens the result of `find_shards`. A split whose first record has no label is omitted.
 
     Raises:
@@ -46,11 +47,16 @@ def open_records(directory: str, paths: Sequence[str], options: LayoutOptions) -
     """
     shards, is_unsplit = _group_by_split(directory, paths)
     layout = _detect_layout(next(iter(shards.values())), options)
-    store = RecordStore(catalog.GENERIC_DATASET_NAME, directory, [], layout, shards, is_unsplit=is_unsplit)
+    store = RecordStore(
+        catalog.GENERIC_DATASET_NAME, directory, tasks.create_task([]), layout, shards, is_unsplit=is_unsplit
+    )
     shards = {split: paths for split, paths in shards.items() if store.is_labeled(split)}
     if not shards:
         raise UserError(f"the records in {directory} are unlabeled: {layout.label!r} is -1")
-    return dataclasses.replace(store, shards=shards, class_names=_read_class_names(directory, shards, layout))
+    keys = {name: value for name, value in options.encode().items() if name.endswith("_key")}
+    return dataclasses.replace(
+        store, shards=shards, settings=keys, task=tasks.create_task(_read_class_names(directory, shards, layout))
+    )
 
 
 def _list_shards(directory: str) -> list[str]:
@@ -76,12 +82,13 @@ def _group_by_split(directory: str, paths: Sequence[str]) -> tuple[dict[str, lis
     return {split: paths for split, paths in shards.items() if paths}, not any(splits.values())
 
 
-def _detect_layout(shards: Sequence[str], options: LayoutOptions) -> schema.Layout:
+def _detect_layout(shards: Sequence[str], options: DataSettings) -> schema.Layout:
     keys = indexing.read_feature_keys(shards)
 
     def select_key(flag: str, default_keys: Sequence[str]) -> str:
         requested = getattr(options, flag)
-        matches = [key for key in ([requested] if requested else default_keys) if key in keys]
+        is_named = requested in keys or (requested and flag not in options.inherited)
+        matches = [key for key in ([requested] if is_named else default_keys) if key in keys]
         if len(matches) != 1 and matches[:1] != [default_keys[0]]:
             available = format_truncated_list(keys, 30) or "no record"
             raise UserError(f"{shards[0]}: set --{flag} to one of the records' keys; it has {available}")

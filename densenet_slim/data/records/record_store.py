@@ -3,13 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.data import catalog
-from densenet_slim.data.options import IntensitySetting, SplitOrigin
 from densenet_slim.data.records import indexing, metadata, schema
 from densenet_slim.data.records.index import Index
+from densenet_slim.data.settings import IntensitySetting, SplitOrigin
+from densenet_slim.tasks.base import Task
 from densenet_slim.utils import cache_entries, files
 from densenet_slim.utils.errors import UserError
 
@@ -23,13 +26,14 @@ class RecordStore:
         expected_sizes: The size in bytes of each shard path, for converted data.
         record_counts: The record count of each split, if it is known without an index.
         split_origins: The origin of each split, where the converter stored it.
-        source_path: The class directories or the CSV, for a conversion in the cache.
-        lease: Keeps such a conversion in the cache.
+        source_path: The class directories or the CSV that it was converted from.
+        settings: The `DataSettings.encode` of that conversion, or None if they are unknown.
+        lease: Keeps a conversion in the cache.
     """
 
     name: str
     directory: str
-    class_names: list[str]
+    task: Task
     layout: schema.Layout
     shards: dict[str, list[str]]
     expected_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -39,10 +43,11 @@ class RecordStore:
     split_seed: int = 0
     intensity_range: IntensitySetting = None
     source_path: str | None = None
+    settings: Mapping[str, Any] | None = None
     lease: cache_entries.Lease | None = None
 
     def get_split_origin(self, split: str) -> SplitOrigin:
-        """Returns who defined `split`. Without a stored origin, a split is never regarded as carved."""
+        """Returns who defined `split`. Without a stored origin, a split is never regarded as held out."""
         is_public = self.name in catalog.PUBLIC_DATASET_NAMES or self.name.startswith(catalog.TFDS_PREFIX)
         return self.split_origins.get(split, "official" if is_public else "user")
 
@@ -73,10 +78,10 @@ class RecordStore:
         if self.name.startswith(catalog.TFDS_PREFIX) and not self.is_labeled(split):
             labeled = ", ".join(filter(self.is_labeled, self.shards))
             raise UserError(f"the {split} split of {self.name} is unlabeled; the labeled splits are: {labeled}")
-        index, class_count = self._load_index(split), len(self.class_names)
+        index, class_count = self._load_index(split), len(self.task.class_names)
         if not len(index.labels):
             raise UserError(f"the {split} split of {self.directory} contains no records")
-        if index.labels.ndim == 1 and len(invalid := np.flatnonzero(~np.isin(index.labels, range(class_count)))):
+        if not self.layout.label_shape and len(invalid := np.flatnonzero(~np.isin(index.labels, range(class_count)))):
             label = index.labels[invalid[0]]
             hint = "the record is unlabeled" if label == -1 else "check --dataset_name and labels.txt"
             raise UserError(
@@ -95,7 +100,7 @@ class RecordStore:
                 raise UserError(f"{path} has {size:,} bytes, not the {expected:,} written; copy or convert it again")
         index_path = os.path.join(self.directory, metadata.INDEX_FILENAME.format(split))
         if self.expected_sizes and files.exists(index_path):
-            index = Index.load(index_path)
+            index = Index.from_bytes(files.read_bytes(index_path), index_path)
             if len(index.content_hashes):
                 return index
         return indexing.load_or_build_index(self.shards[split], self.layout)
@@ -109,43 +114,44 @@ def open_converted(directory: str, name: str = catalog.GENERIC_DATASET_NAME) -> 
             f"{directory} contains {stored.name if stored else 'no converted'} data, not {name}; "
             "check --dataset_name and --dataset_dir"
         )
-    layout = schema.Layout()
-    if stored.multi_label:
-        layout = schema.Layout(label=schema.MULTI_LABEL, label_shape=(len(stored.class_names),))
     shards = {split: [os.path.join(directory, shard) for shard in sizes] for split, sizes in stored.splits.items()}
     sizes = {os.path.join(directory, shard): size for split in stored.splits.values() for shard, size in split.items()}
     return RecordStore(
         stored.name,
         directory,
-        stored.class_names,
-        layout,
+        stored.task,
+        schema.Layout.from_task(stored.task),
         shards,
         sizes,
         split_origins=stored.split_origins,
         is_unsplit=stored.is_unsplit,
         split_seed=stored.seed,
         intensity_range=stored.intensity_range,
+        source_path=stored.source_path,
+        settings=stored.settings,
     )
 
 
-def open_slim(name: str, directory: str, version_1: bool = False) -> RecordStore:
+def open_slim(name: str, directory: str) -> RecordStore:
     """Opens records in slim's layout for the registered data set `name`. A labels.txt overrides its class names.
 
-    The records of build_image_data.py have ImageNet's filenames and their own classes. They get the generic name,
-    unless `version_1` requests the behavior of release 0.2.0.
+    The records of build_image_data.py have ImageNet's filenames and their own classes. They get the generic name.
     """
     spec = catalog.KNOWN_DATASETS[name]
     layout = schema.Layout(default_label=spec.default_label, default_format=spec.default_format, raw_size=spec.size)
     shards, plain_names = find_slim_shards(name, directory), metadata.read_plain_labels(directory)
     stored_names = plain_names or metadata.read_labels(directory)
-    store = RecordStore(name, directory, stored_names or spec.get_class_names(), layout, shards)
-    if name != "imagenet" or not shards or (version_1 and not plain_names):
+    store = RecordStore(name, directory, tasks.create_task(stored_names or spec.get_class_names()), layout, shards)
+    if name != "imagenet" or not shards:
         return store
     record = indexing.read_first_record(next(iter(shards.values())), layout)
     is_custom = bool(record and record.get_bytes(schema.CLASS_TEXT) and not record.get_bytes("image/class/synset"))
     if plain_names or (is_custom and not stored_names):
-        store = dataclasses.replace(store, class_names=_read_class_names(store, plain_names or [], is_custom))
-    is_imagenet = store.class_names == spec.get_class_names() or (not is_custom and len(store.class_names) >= 1000)
+        store = dataclasses.replace(
+            store, task=tasks.create_task(_read_class_names(store, plain_names or [], is_custom))
+        )
+    class_names = list(store.task.class_names)
+    is_imagenet = class_names == spec.get_class_names() or (not is_custom and len(class_names) >= 1000)
     return store if is_imagenet else dataclasses.replace(store, name=catalog.GENERIC_DATASET_NAME)
 
 
@@ -160,8 +166,12 @@ def _read_class_names(store: RecordStore, plain_names: list[str], use_class_text
 
 
 def find_slim_shards(name: str, directory: str) -> dict[str, list[str]]:
-    """Returns, for each split present in `directory`, the paths that match the file pattern of `name`."""
+    """Returns, for each split, the paths in `directory` or its subdirectory that match the pattern of `name`."""
     # Slim's ImageNet pattern would also match files such as train-images.zip.
     pattern = catalog.get_file_pattern(name) + ("[0-9]-of-*[0-9]" if name == "imagenet" else "")
     shards = {split: files.list_matching_files(directory, pattern % split) for split in catalog.SPLITS}
+    for split in (
+        split for split, paths in shards.items() if not paths and files.is_directory(os.path.join(directory, split))
+    ):
+        shards[split] = files.list_matching_files(os.path.join(directory, split), pattern % split)
     return {split: paths for split, paths in shards.items() if paths}

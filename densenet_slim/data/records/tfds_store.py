@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from densenet_slim import tasks
 from densenet_slim.data import catalog
 from densenet_slim.data.records import schema
 from densenet_slim.data.records.record_store import RecordStore
@@ -41,8 +42,8 @@ def open_prepared(name: str, data_dir: str) -> RecordStore:
     layout = schema.Layout(image_key, label_key, next(iter(filename_keys), schema.Layout.filename), default_label=-1)
     shards = {str(name): list(map(os.fspath, split.filepaths)) for name, split in info.splits.items()}
     counts = {str(name): split.num_examples for name, split in info.splits.items()}
-    class_names = list(features[label_key].names)
-    return RecordStore(catalog.TFDS_PREFIX + name, directory, class_names, layout, shards, record_counts=counts)
+    task = tasks.create_task(features[label_key].names)
+    return RecordStore(catalog.TFDS_PREFIX + name, directory, task, layout, shards, record_counts=counts)
 
 
 def prepare_dataset(name: str, data_dir: str) -> RecordStore:
@@ -86,7 +87,7 @@ def _list_versions(directory: str, pattern: str) -> list[str]:
         return []
     versions = []
     for path in files.list_matching_files(directory, pattern):
-        version = re.search(r"/(\d+)\.(\d+)\.(\d+)/?$", path)
+        version = re.search(r"[/\\](\d+)\.(\d+)\.(\d+)[/\\]?$", path)
         if version and files.exists(os.path.join(path, _INFO_FILENAME)):
             versions.append((tuple(map(int, version.groups())), path))
     return [path for _, path in sorted(versions)]

@@ -1,1 +1,1 @@
-"""One module per input format of the converter. Each reads its files into a `Source`."""
+"""One module per input format of the converter. Each reads its files into a `Manifest`."""

@@ -8,20 +8,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.data import catalog
 from densenet_slim.data.images import decoding
-from densenet_slim.data.manifest import Source
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.manifest import Manifest
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.data.sources import split_names
-from densenet_slim.data.sources.tables import csv_labels
+from densenet_slim.tasks.label_parsing import LabelCells
 from densenet_slim.utils import files
-from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.errors import InapplicableSettingError, UserError
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 
 
-def read_source(path: str, options: SourceOptions) -> Source:
+def read_manifest(path: str, settings: DataSettings) -> Manifest:
     """Reads the labels of the archive at `path`. Its images are read into memory on first use. No pickle is loaded.
 
     Raises UserError if the arrays are missing, ambiguous or corrupt, or are not 2D images and their labels.
@@ -31,13 +32,17 @@ def read_source(path: str, options: SourceOptions) -> Source:
         raise UserError(f"{path} is not an .npz archive, or is truncated")
     with zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-    image_keys = _select_keys(path, keys, options.layout.image_key, _IMAGE_KEYS, "image_key")
-    label_keys = _select_keys(path, keys, options.layout.label_key, _LABEL_KEYS, "label_key")
+    image_keys = _select_keys(path, keys, settings.image_key, _IMAGE_KEYS, "image_key")
+    label_keys = _select_keys(path, keys, settings.label_key, _LABEL_KEYS, "label_key")
     arrays = {split: np.atleast_1d(_load_array(path, key)) for split, key in label_keys.items() if split in image_keys}
     if len({array.shape[1:] for array in arrays.values()}) != 1:
         raise UserError(f"{path}: each split needs images and labels of one shape; set --image_key and --label_key")
-    class_names, labels, messages = _parse_labels(path, np.concatenate(list(arrays.values())), options)
-    messages += [f"Excluded {key!r}, which has no labels." for split, key in image_keys.items() if split not in arrays]
+    task, labels, is_labeled, messages = tasks.parse_labels(_format_cells(path, arrays), settings.label_mode)
+    if not is_labeled.all():
+        raise UserError(f"{path}: image {int(is_labeled.argmin())} has no label")
+    messages = list(messages) + [
+        f"Excluded {key!r}, which has no labels." for split, key in image_keys.items() if split not in arrays
+    ]
     splits = [split for split, array in arrays.items() for _ in range(len(array))]
     starts, lock = {split: splits.index(split) for split in set(splits)}, threading.Lock()
 
@@ -56,8 +61,17 @@ def read_source(path: str, options: SourceOptions) -> Source:
         return pixels[row - starts[splits[row]]]
 
     digest = files.compute_digest([files.compute_listing_digest([path], path, status), image_keys])
-    return Source(
-        class_names, [""] * len(splits), labels, splits, read_row, digest=digest, messages=messages, file_status=status
+    return Manifest(
+        task,
+        [""] * len(splits),
+        labels,
+        splits,
+        read_row,
+        None,
+        digest,
+        messages,
+        file_status=status,
+        settings=settings,
     )
 
 
@@ -69,7 +83,9 @@ def _select_keys(
     matches = [key for key in keys if split_names.remove_split(key) in names]
     key_by_split = {split_names.find_split(key) or "train": key for key in matches}
     if not matches or len(key_by_split) < len(matches):
-        raise UserError(f"{path}: set --{flag} to the name of an array, without its split; it has {', '.join(keys)}")
+        raise InapplicableSettingError(
+            flag, f"{path}: set --{flag} to the name of an array, without its split; it has {', '.join(keys)}"
+        )
     return {split: key_by_split[split] for split in catalog.SPLITS if split in key_by_split}
 
 
@@ -100,16 +116,11 @@ def _load_images(path: str, key: str, label_count: int) -> np.ndarray:
     return pixels
 
 
-def _parse_labels(path: str, values: np.ndarray, options: SourceOptions) -> tuple[list[str], np.ndarray, list[str]]:
-    if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "buif" and np.isin(values, (0, 1)).all():
-        labels, messages = csv_labels.reduce_one_hot(
-            values.astype(np.int8), options, lambda row: f"{path}, label {row}"
-        )
-        return [str(class_id) for class_id in range(values.shape[1])], labels, messages
-    is_integral = values.dtype.kind in "buif" and bool((values % 1 == 0).all())
-    if values.size != len(values) or not (is_integral or values.dtype.kind == "U"):
-        raise UserError(f"{path}: the labels must be one integer or string per image, or rows of 0 and 1")
-    classes, labels = np.unique(values.ravel().astype(np.int64) if is_integral else values.ravel(), return_inverse=True)
-    if len(classes) < 2:
-        raise UserError(f"{path} needs at least two classes, and has {len(classes)}")
-    return list(map(str, classes.tolist())), labels.astype(np.int64), []
+def _format_cells(path: str, arrays: dict[str, np.ndarray]) -> LabelCells:
+    values = np.concatenate(list(arrays.values()))
+    if values.ndim > 2 or values.dtype.kind not in "buifU" or not values.size:
+        raise UserError(f"{path}: the labels must be one number or string per image, or one row of numbers")
+    columns = values.reshape(len(values), -1).T.astype(str).tolist()
+    names = ["label"] if len(columns) == 1 else map(str, range(len(columns)))
+    class_names = sorted(set(columns[0])) if values.dtype.kind == "U" and len(columns) == 1 else ()
+    return LabelCells(path, dict(zip(names, columns, strict=True)), lambda row: f"{path}, label {row}", class_names)

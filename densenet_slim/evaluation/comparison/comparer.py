@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from densenet_slim.evaluation.comparison import pairing
 from densenet_slim.evaluation.comparison.entries import Entry, read_entries
-from densenet_slim.evaluation.figures import RAW_SUFFIX, RECALL_AT
 from densenet_slim.evaluation.options import CompareOptions
 from densenet_slim.evaluation.output_directory import open_output
-from densenet_slim.evaluation.report import charts, rendering
+from densenet_slim.evaluation.report import curves, rendering
+from densenet_slim.tasks.base import RAW_SUFFIX
+from densenet_slim.tasks.classification import RECALL_AT
 from densenet_slim.utils import files, progress, text
 from densenet_slim.utils.outputs import OutputGuard
 
@@ -27,7 +28,7 @@ class CompareResult:
     Attributes:
         compare_dir: The directory of the output files.
         settings: The settings that differ, each with a value for each path.
-        runs: For each path: its evaluation's figures, and their paired `differences` from the first path's.
+        runs: For each path: its evaluation's metrics, and their paired `differences` from the first path's.
     """
 
     compare_dir: str
@@ -44,7 +45,7 @@ class CompareResult:
                 bounds = f" (95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ""
                 if not name.endswith(RAW_SUFFIX):
                     lines.append(
-                        f"  {name:18}{row['baseline']:.4f} -> {row['value']:.4f}  {row['difference']:+.4f}{bounds}"
+                        f"  {name:24}{row['baseline']:.4f} -> {row['value']:.4f}  {row['difference']:+.4f}{bounds}"
                     )
             lines += [f"  {run['note']}"] if run["note"] else []
         return map(text.escape_unprintable, lines)
@@ -56,16 +57,18 @@ def compare_runs(options: CompareOptions) -> CompareResult:
     Raises:
         UserError: If a path is neither an eval directory nor a run, or an output would replace another's file.
     """
-    entries, directory = read_entries(options.paths), files.make_absolute(options.compare_dir)
+    entries, directory = read_entries(options.paths or []), files.make_absolute(options.compare_dir)
     guard = OutputGuard("compare", [])  # The inputs have other filenames, so only foreign outputs are at risk.
     with files.convert_io_errors():
         guard.check(os.path.join(directory, filename) for filename in (RESULTS, PAGE))
-    runs = [_describe_run(entry, entries[0]) for entry in entries]
+    runs = [_describe_run(entry) | pair for entry, pair in zip(entries, pairing.compare_entries(entries), strict=True)]
     settings, names = _find_differing_settings(entries), [_name_run(index) for index in range(len(entries))]
-    curves = charts.plot_compared_curves([entry.history for entry in entries], names)
+    metrics = [entry.settings.get("selection_metric", "loss") for entry in entries]
+    chart = curves.plot_curves({name: entry.history for name, entry in zip(names, entries, strict=True)}, metrics)
+    shown = [run | {"shown": run["paired_metrics"] or run["metrics"]} for run in runs]
     documents = {
         RESULTS: json.dumps({"settings": settings, "runs": runs}, indent=1) + "\n",
-        PAGE: rendering.render_template("comparison.html", runs=runs, settings=settings, names=names, curves=curves),
+        PAGE: rendering.render_template("comparison.html", runs=shown, settings=settings, names=names, curves=chart),
     }
     with files.convert_io_errors():
         tf.io.gfile.makedirs(directory)
@@ -76,19 +79,12 @@ def compare_runs(options: CompareOptions) -> CompareResult:
     return CompareResult(directory, settings, runs)
 
 
-def _describe_run(entry: Entry, baseline: Entry) -> dict[str, Any]:
-    pair = {} if entry is baseline else pairing.compare_pair(baseline, entry)
-    omitted_keys: tuple[str, ...] = ("classes", "groups", "subgroups", "run_settings", "transform")
+def _describe_run(entry: Entry) -> dict[str, Any]:
+    omitted_keys: tuple[str, ...] = ("classes", "groups", "subgroups", "run_settings", "data_settings", "transform")
     if len(entry.metrics.get("classes", ())) <= RECALL_AT:
         omitted_keys += ("recall_5",)  # always 1
-    return {
-        "path": entry.path,
-        "eval_dir": entry.eval_dir,
-        "metrics": {key: value for key, value in entry.metrics.items() if key not in omitted_keys},
-        "paired_count": pair.get("count"),
-        "differences": pair.get("differences", {}),
-        "note": pair.get("note"),
-    }
+    metrics = {key: value for key, value in entry.metrics.items() if key not in omitted_keys}
+    return {"path": entry.path, "eval_dir": entry.eval_dir, "metrics": metrics}
 
 
 def _find_differing_settings(entries: Sequence[Entry]) -> dict[str, list[Any]]:

@@ -11,17 +11,27 @@ import numpy as np
 import tensorflow as tf
 
 from densenet_slim.checkpoints import storage
+from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.evaluation import output_directory, summaries
-from densenet_slim.evaluation.figures import Columns
 from densenet_slim.evaluation.options import create_entry_error
 from densenet_slim.evaluation.report import rendering
-from densenet_slim.inference import ensemble
+from densenet_slim.tasks.base import Columns
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 
 _EVAL_KEYS = {"count", "checkpoint", "split", "dataset", "transform", "classes"}
-_EVAL_SETTINGS = ("model_name", "transform", "averaged", "compute_precision", "step", "temperature", "positive_class")
+_EVAL_SETTINGS = (
+    "model_name",
+    "transform",
+    "averaged",
+    "compute_precision",
+    "step",
+    "temperature",
+    "positive_class",
+    "label_mode",
+    "data_settings",
+)
 _PREFERRED_SPLITS = ("test", "validation")
 gfile = tf.io.gfile
 
@@ -91,7 +101,7 @@ def _find_evaluations(directory: str) -> dict[str, dict[str, Any]]:
 
 
 def _find_checkpoint(directory: str) -> str | None:
-    run_directory = (ensemble.list_fold_directories(directory) or [directory])[0]
+    run_directory = (resolver.list_fold_directories(directory) or [directory])[0]
     return next(iter(storage.list_checkpoints(run_directory)), None) if gfile.isdir(run_directory) else None
 
 
@@ -100,13 +110,13 @@ def _read_entry(path: str, eval_dir: str | None, metrics: dict[str, Any]) -> Ent
     local_prefix = _find_checkpoint(directory) or _find_checkpoint(os.path.dirname(directory.rstrip("/")))
     if metrics:
         prefix, description = (metrics.get("folds") or [metrics["checkpoint"]])[0], metrics
-        if local_prefix and not prefix.startswith("hf:") and not gfile.exists(os.path.dirname(prefix)):
+        if local_prefix and not resolver.is_hub_name(prefix) and not gfile.exists(os.path.dirname(prefix)):
             prefix = local_prefix  # the run was moved
     elif (prefix := _find_checkpoint(directory)) is None:
         raise create_entry_error(path)
     else:
         description = _describe_card(storage.read_card(prefix))
-    is_run = not prefix.startswith("hf:") and (not metrics or bool(metrics.get("step") or metrics.get("folds")))
+    is_run = not resolver.is_hub_name(prefix) and (not metrics or bool(metrics.get("step") or metrics.get("folds")))
     run_settings = description.get("run_settings")
     if is_run and "run_settings" not in description:  # an eval directory of release 0.2.0
         run_settings = _describe_card(storage.read_card(prefix)).get("run_settings")

@@ -1,77 +1,92 @@
-"""The paired difference between two evaluations, on the images that both scored."""
+"""The paired differences between evaluations, on the images that all of them scored."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from densenet_slim.evaluation import figures
+from densenet_slim import tasks
 from densenet_slim.evaluation.comparison.entries import Entry
-from densenet_slim.evaluation.figures import Columns
 from densenet_slim.evaluation.output_directory import ARRAYS
+from densenet_slim.tasks.base import Columns, Task
+from densenet_slim.tasks.classification import RECALL_AT
 from densenet_slim.tasks.scoring import statistics
 
+_Rows = dict[tuple[int, bytes, int], int]  # the row of each content hash, label, and number of earlier copies
 
-def compare_pair(baseline: Entry, other: Entry) -> dict[str, Any]:
-    """Returns `count`, the number of shared images, `differences` by figure, and `note`.
 
-    A difference has `baseline` and `value` on the shared images, `difference` (value less baseline) and its
-    `confidence_interval`. Where the two cannot be paired, `differences` is empty and `note` gives the reason.
+def compare_entries(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """Returns, for each entry, `paired_count`, `paired_metrics`, `differences` from the first entry, and `note`.
+
+    A difference has `baseline` and `value`, `difference` (value less baseline) and its `confidence_interval`. Where
+    an entry cannot be paired, `differences` is empty and `note` gives the reason. The positive class is the first's.
 
     Raises:
         UserError: If a scores.npz is corrupt.
     """
-    arrays = []
-    for entry in (baseline, other):
-        if (columns := entry.read_arrays()) is None:
-            return _describe_unpaired(
-                f"{entry.path} has no {ARRAYS if entry.eval_dir else 'evaluation'}; run eval on it"
-            )
-        arrays.append(columns)
-    class_names, other_names = ([row["label"] for row in entry.metrics["classes"]] for entry in (baseline, other))
-    if class_names != other_names or baseline.metrics["multi_label"] != other.metrics["multi_label"]:
-        return _describe_unpaired(f"{baseline.path} and {other.path} have different classes")
-    if not len(pairs := _match_images(*arrays)):
-        return _describe_unpaired(f"{baseline.path} and {other.path} scored no image with the same pixels and label")
-    first, second = ({name: each[name][rows] for name in each} for each, rows in zip(arrays, pairs.T, strict=True))
-    units = min(
-        statistics.Units(first["group_ids"]), statistics.Units(second["group_ids"]), key=lambda each: each.count
-    )
-    positive_name = baseline.metrics["positive_class"]
-    is_same_positive = positive_name == other.metrics["positive_class"]
-    positive_class = class_names.index(positive_name) if positive_name is not None and is_same_positive else None
-    before, after = (
-        figures.estimate_figures(each["labels"], each, units, len(class_names), positive_class).headline
-        for each in (first, second)
-    )
-    differences = {
-        name: {
-            "baseline": before[name].value,
-            "value": after[name].value,
-            "difference": after[name].value - before[name].value,
-            "confidence_interval": statistics.compute_difference_interval(before[name], after[name]),
+    baseline, arrays = entries[0], [entry.read_arrays() for entry in entries]
+    results: list[dict[str, Any]] = [
+        {"paired_count": 0 if index else None, "paired_metrics": {}, "differences": {}, "note": None}
+        for index in range(len(entries))
+    ]
+    rows = [_index_rows(columns) if columns else {} for columns in arrays]
+    shared, paired = set(rows[0]), {0: arrays[0] or {}}
+    for index, entry in list(enumerate(entries))[1:]:
+        if missing := next(
+            (each for each, columns in ((baseline, arrays[0]), (entry, arrays[index])) if not columns), None
+        ):
+            reason = f"{missing.path} has no {ARRAYS if missing.eval_dir else 'evaluation'}; run eval on it"
+        elif len({(task.label_key, task.class_names) for task in map(_read_task, (baseline, entry))}) > 1:
+            reason = f"{baseline.path} and {entry.path} have different classes"
+        elif shared.isdisjoint(rows[index]):
+            reason = f"{baseline.path} and {entry.path} scored no image with the same pixels and label"
+        else:
+            shared, paired[index] = shared.intersection(rows[index]), arrays[index] or {}
+            continue
+        results[index]["note"] = f"No paired difference: {reason}"
+    if len(paired) < 2:
+        return results
+    keys, task = sorted(shared, key=rows[0].__getitem__), _read_task(baseline)
+    selected = {i: {name: x[[rows[i][key] for key in keys]] for name, x in each.items()} for i, each in paired.items()}
+    units = min((statistics.Units(each["group_ids"]) for each in selected.values()), key=lambda each: each.count)
+    estimates = {i: task.estimate_metrics(each["labels"], each, units).headline for i, each in selected.items()}
+    for index, headline in estimates.items():
+        headline = {name: x for name, x in headline.items() if name != "recall_5" or len(task.class_names) > RECALL_AT}
+        results[index] |= {"paired_count": len(keys), "paired_metrics": statistics.summarize_estimates(headline)}
+        if len(keys) < entries[index].metrics["count"]:
+            results[index]["note"] = f"{entries[index].path} is paired on the {len(keys):,} images that all scored"
+        results[index]["differences"] = {
+            name: {
+                "baseline": before.value,
+                "value": after.value,
+                "difference": after.value - before.value,
+                "confidence_interval": statistics.compute_difference_interval(before, after),
+            }
+            for name, after in headline.items()
+            if index and after and (before := estimates[0][name])
         }
-        for name in before
-        if name in after and (name != "recall_5" or len(class_names) > figures.RECALL_AT)
+    return results
+
+
+def _read_task(entry: Entry) -> Task:
+    mode = {
+        key: value for key, value in entry.metrics.items() if key in tasks.TASKS[tasks.DEFAULT_LABEL_MODE].encode_mode()
     }
-    notes = [] if is_same_positive else ["The positive classes differ, so the operating points are not paired"]
-    if len(pairs) < max(baseline.metrics["count"], other.metrics["count"]):
-        notes.append(f"{baseline.path} and {other.path} are paired on the {len(pairs):,} images that both scored")
-    return {"count": len(pairs), "differences": differences, "note": ". ".join(notes) or None}
+    task = tasks.decode_task(mode | {"class_names": [row["label"] for row in entry.metrics["classes"]]})
+    return task.select_positive_class(entry.metrics.get("positive_class"))
 
 
-def _describe_unpaired(reason: str) -> dict[str, Any]:
-    return {"count": 0, "differences": {}, "note": f"No paired difference: {reason}"}
-
-
-def _match_images(first: Columns, second: Columns) -> np.ndarray:
-    """Returns [pairs, 2]: the rows of `first` and `second` with equal pixels and labels. Copies pair in order."""
-
-    def list_keys(columns: Columns) -> list[tuple[int, bytes]]:
-        labels = columns["labels"].astype(np.int8 if columns["labels"].ndim == 2 else np.int64)
-        return list(zip(columns["content_hashes"].tolist(), (row.tobytes() for row in labels), strict=True))
-
-    unmatched: dict[tuple[int, bytes], collections.deque[int]] = collections.defaultdict(collections.deque)
-    for index, key in enumerate(list_keys(second)):
-        unmatched[key].append(index)
-    return np.array([(index, unmatched[key].popleft()) for index, key in enumerate(list_keys(first)) if unmatched[key]])
+def _index_rows(columns: Columns) -> _Rows:
+    copy_counts: collections.Counter[tuple[int, bytes]] = collections.Counter()
+    rows: _Rows = {}
+    for row, key in enumerate(
+        zip(
+            columns["content_hashes"].tolist(),
+            map(np.ndarray.tobytes, columns["labels"].reshape(len(columns["labels"]), -1).astype(np.float32)),
+            strict=True,
+        )
+    ):
+        rows[(*key, copy_counts[key])] = row
+        copy_counts[key] += 1
+    return rows

@@ -12,8 +12,10 @@ from densenet_slim.inference import runtimes
 def build_outputs(graph: nodes.Graph, card: ModelCard, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
     """Returns the named logits and calibrated predictions, each [N, classes], for float32 `pixels`."""
     logits = tf_executor.compute_logits(graph, pixels)
-    activation = tf.sigmoid if card.multi_label else tf.nn.softmax
-    scaled_logits = logits if card.temperature == 1 else logits * (1 / card.temperature)
+    activation = {"softmax": tf.nn.softmax, "sigmoid": tf.sigmoid, None: tf.identity}[card.task.activation]
+    scale, shift = card.task.output_affine
+    scaled_logits = logits * scale if (scale != 1).any() else logits
+    scaled_logits = scaled_logits + shift if shift.any() else scaled_logits
     return {nodes.LOGITS: logits, nodes.PREDICTIONS: activation(scaled_logits, name=nodes.PREDICTIONS)}
 
 

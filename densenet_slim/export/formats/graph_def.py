@@ -1,5 +1,6 @@
 """Slim's own export: a GraphDef with variables, which `freeze_graph` later fills from a checkpoint."""
 
+import dataclasses
 import pathlib
 
 import tensorflow as tf
@@ -11,20 +12,20 @@ from densenet_slim.export.options import ExportOptions
 from densenet_slim.graph import nodes
 from densenet_slim.nets import nets_factory
 from densenet_slim.nets.nets_factory import TRACE_LOCK
-from densenet_slim.transforms.image_size import to_shape
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import to_shape
 
 
 def write_graph_def(path: pathlib.Path, options: ExportOptions) -> str:
     """Writes the network without weights to `path`, and returns a description of its input and outputs."""
-    spec = loading.resolve_spec(options.load.model_name or "densenet121")
-    size = spec.default_image_size if options.load.image_size is None else options.load.image_size
+    spec = loading.resolve_spec(options.model_name or "densenet121")
+    size = spec.default_image_size if options.image_size is None else options.image_size
     loading.check_image_size(spec, size)
     name = options.dataset_name or (None if options.dataset_dir else "imagenet")
-    num_classes = len(factory.get_class_names(name, options.dataset_dir, options.source)) - options.labels_offset
+    num_classes = len(factory.get_class_names(dataclasses.replace(options, dataset_name=name))) - options.labels_offset
     if num_classes < 1:
         raise UserError(f"--labels_offset={options.labels_offset} leaves no class")
-    shape = [options.batch_size, *to_shape(size), 1 if options.load.use_grayscale else 3]
+    shape = [options.batch_size, *to_shape(size), 1 if options.use_grayscale else 3]
     with TRACE_LOCK, tf.Graph().as_default() as graph:
         tf.compat.v1.get_variable_scope().set_use_resource(False)  # freeze_graph fails on resource variables
         images = tf.compat.v1.placeholder(tf.float32, shape, nodes.INPUT)

@@ -64,9 +64,10 @@ def write_model(path: pathlib.Path, graph: nodes.Graph, card: ModelCard, batch_s
         if isinstance(node, integer_nodes.Quantize) or (is_integer and not isinstance(node, integer_nodes.Dequantize)):
             quantized_names.add(node.name)
     logits = builder.add_op("Flatten", tensors[graph[-1].name], name=nodes.LOGITS)
-    if card.temperature != 1:
-        logits = builder.add_op("Mul", logits, np.full((1, card.num_classes), 1 / card.temperature, np.float32))
-    builder.add_op("Sigmoid" if card.multi_label else "Softmax", logits, name=nodes.PREDICTIONS)
+    scale, shift = card.task.output_affine
+    logits = builder.add_op("Mul", logits, scale[None]) if (scale != 1).any() else logits
+    logits = builder.add_op("Add", logits, shift[None]) if shift.any() else logits
+    builder.add_op((card.task.activation or "identity").title(), logits, name=nodes.PREDICTIONS)
 
     def declare_tensor(name: str, *shape: int) -> Any:
         return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch_size or "N", *shape])

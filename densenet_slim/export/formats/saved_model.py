@@ -7,7 +7,6 @@ import tensorflow as tf
 from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.export.formats import frozen_graph, image_decoding
 from densenet_slim.graph import nodes
-from densenet_slim.inference.postprocessing import compute_decision_margin
 from densenet_slim.inference.runtimes import BYTES_SIGNATURE, CARD_KEY, PIXELS_SIGNATURE
 
 
@@ -26,9 +25,7 @@ def write_model(path: pathlib.Path, graph: nodes.Graph, card: ModelCard, batch_s
         image = tf.TensorSpec(graph[0].shape, tf.uint8)
         pixels = tf.map_fn(decode_image, encoded, fn_output_signature=image)
         predictions = predict_pixels(tf.cast(pixels, tf.float32))
-        logits, margin = predictions[nodes.LOGITS], compute_decision_margin(card)
-        class_ids = tf.argmax(logits, 1) if margin is None else tf.cast(logits[:, 1] - logits[:, 0] >= margin, tf.int64)
-        return {**predictions, "class_id": class_ids, "label": tf.gather(tf.constant(card.class_names), class_ids)}
+        return predictions | card.task.build_decisions(predictions[nodes.LOGITS])
 
     @tf.function(input_signature=[], autograph=False)
     def get_model_card() -> dict[str, tf.Tensor]:

@@ -100,11 +100,13 @@ def write_model(path: pathlib.Path, graph: nodes.Graph, card: ModelCard, batch_s
     for node in graph[1:]:
         tensors[node.name] = _add_node(builder, node, *(tensors[name] for name in node.inputs))
     logits = builder.add_op("RESHAPE", [tensors[graph[-1].name], np.array([-1, *shape], "int32")], shape, nodes.LOGITS)
-    activation = "LOGISTIC" if card.multi_label else "SOFTMAX"
-    scaled_logits = logits
-    if card.temperature != 1:
-        scaled_logits = builder.add_op("MUL", [logits, np.full(1, 1 / card.temperature, "float32")], shape)
-    predictions = builder.add_op(activation, [scaled_logits], shape, nodes.PREDICTIONS, beta=1)
+    scale, shift = card.task.output_affine
+    scaled_logits = builder.add_op("MUL", [logits, scale], shape) if (scale != 1).any() else logits
+    if card.task.activation:
+        op = {"softmax": "SOFTMAX", "sigmoid": "LOGISTIC"}[card.task.activation]
+        predictions = builder.add_op(op, [scaled_logits], shape, nodes.PREDICTIONS, beta=1)
+    else:
+        predictions = builder.add_op("ADD", [scaled_logits, shift], shape, nodes.PREDICTIONS)
     signature = schema.SignatureDefT(
         inputs=[schema.TensorMapT(nodes.INPUT, tensors[nodes.INPUT])],
         outputs=[schema.TensorMapT(nodes.LOGITS, logits), schema.TensorMapT(nodes.PREDICTIONS, predictions)],

@@ -7,13 +7,14 @@ in one pass and without random numbers. docs/statistics.md describes the method.
 
 import dataclasses
 import math
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from densenet_slim.tasks.scoring import metrics
-
+CALIBRATION_BINS = 15
+INTERVALS = "confidence_intervals"
 _CHUNK_ROWS = 1024
 _MIN_DEGREES_OF_FREEDOM = 10  # or one mistake in a large set would give the t quantile of a single observation
 _QUANTILE = 0.975
@@ -51,7 +52,7 @@ class Estimate:
         influence: [units], with the small-sample factor included.
         unit_count: The number of units that determine the figure's precision.
         kind: 'binomial' for a fraction of independent images, 'fraction' for another figure in [0, 1], 'loss' for a
-            positive mean, and 'error' for the calibration error.
+            positive mean, 'complement' for 1 less a positive ratio, and 'error' for the calibration error.
         max_size: A ratio's denominator, which bounds its effective sample size.
         extra_variance: Variance that `influence` cannot show, from classes whose figure is exactly 0 or 1.
         max_bias: The most by which noise raises the expected `value`.
@@ -60,7 +61,7 @@ class Estimate:
     value: float
     influence: np.ndarray
     unit_count: int
-    kind: Literal["binomial", "fraction", "loss", "error"] = "fraction"
+    kind: Literal["binomial", "fraction", "loss", "complement", "error"] = "fraction"
     max_size: float = math.inf
     extra_variance: float = 0.0
     max_bias: float = 0.0
@@ -79,10 +80,34 @@ class Estimate:
         if self.kind == "loss":  # symmetric on the log scale, since losses are skewed
             factor = math.exp(margin / self.value) if self.value else 1.0
             return [self.value / factor, self.value * factor]
+        if self.kind == "complement":
+            factor = math.exp(min(margin / (1 - self.value), 50)) if self.value < 1 else 1.0
+            return [1 - (1 - self.value) * factor, 1 - (1 - self.value) / factor]
         if variance < 1e-24 or not 0 < self.value < 1:  # The units agree, so each counts as one observation.
             return _compute_wilson_interval(self.value, self.unit_count, _NORMAL_QUANTILE)
         size = min(self.value * (1 - self.value) / variance, self.max_size)
         return _compute_wilson_interval(self.value, size, quantile)
+
+
+class Metrics(NamedTuple):
+    """The metrics of a whole set by their names in metrics.json, with None for undefined, and a row for each output."""
+
+    headline: dict[str, Estimate | None]
+    class_rows: list[dict[str, Any]]
+
+
+def summarize_estimates(estimates: Mapping[str, Estimate | None]) -> dict[str, Any]:
+    """Returns each estimate's value by name, and under INTERVALS each one's interval."""
+    intervals = {name: each and each.compute_interval() for name, each in estimates.items()}
+    return {name: each and each.value for name, each in estimates.items()} | {INTERVALS: intervals}
+
+
+def average_estimates(estimates: Sequence[Estimate | None]) -> Estimate | None:
+    """Returns the mean of those `estimates` that are defined, which are of one unbounded kind."""
+    if not (defined := [each for each in estimates if each]):
+        return None
+    value, influence = np.mean([each.value for each in defined]), np.mean([each.influence for each in defined], 0)
+    return Estimate(float(value), influence, max(each.unit_count for each in defined), defined[0].kind)
 
 
 class MeanAccumulator:
@@ -93,7 +118,9 @@ class MeanAccumulator:
         self._values: list[float] = []
         self._unit_count = 0
 
-    def add_estimate(self, estimate: Estimate) -> None:
+    def add_estimate(self, estimate: Estimate | None) -> None:
+        if estimate is None:
+            return
         self._values.append(estimate.value)
         self._influence += estimate.influence
         self._unit_count += estimate.unit_count
@@ -117,6 +144,12 @@ def estimate_ratio(numerators: np.ndarray, denominators: np.ndarray, units: Unit
     value, unit_count = float(unit_numerators.sum()) / total, int(np.count_nonzero(unit_denominators > 0))
     influence = (unit_numerators - value * unit_denominators) * (_compute_small_sample_factor(unit_count) / total)
     return Estimate(value, influence, unit_count, "binomial" if unit_count == total else "fraction", total)
+
+
+def estimate_mean_error(errors: np.ndarray, counts: np.ndarray, units: Units) -> Estimate | None:
+    """`estimate_ratio` for non-negative `errors`, which have no upper bound."""
+    estimate = estimate_ratio(errors, counts, units)
+    return estimate and dataclasses.replace(estimate, kind="loss")
 
 
 def estimate_ranking(scores: np.ndarray, labels: np.ndarray, units: Units) -> dict[str, Estimate]:
@@ -163,11 +196,11 @@ def estimate_ranking(scores: np.ndarray, labels: np.ndarray, units: Units) -> di
 
 def estimate_calibration_error(probabilities: np.ndarray, outcomes: np.ndarray, units: Units) -> Estimate | None:
     """Estimates the expected calibration error. Both arrays are [N, M], and an outcome is 1, 0, or -1 for masked."""
-    residuals, counts = np.zeros((len(outcomes), metrics.CALIBRATION_BINS)), (outcomes >= 0).sum(1)
+    residuals, counts = np.zeros((len(outcomes), CALIBRATION_BINS)), (outcomes >= 0).sum(1)
     for start in range(0, len(outcomes), _CHUNK_ROWS):
         rows = slice(start, start + _CHUNK_ROWS)
         chunk, known = residuals[rows], outcomes[rows] >= 0
-        cells = metrics.assign_bins(probabilities[rows]) + np.arange(len(chunk))[:, None] * metrics.CALIBRATION_BINS
+        cells = assign_bins(probabilities[rows]) + np.arange(len(chunk))[:, None] * CALIBRATION_BINS
         weights = (probabilities[rows] - outcomes[rows]) * known
         chunk[:] = np.bincount(cells.ravel(), weights.ravel(), chunk.size).reshape(chunk.shape)
     if not (estimate := estimate_ratio(residuals @ np.sign(residuals.sum(0)), counts, units)):
@@ -178,15 +211,21 @@ def estimate_calibration_error(probabilities: np.ndarray, outcomes: np.ndarray, 
     return dataclasses.replace(estimate, kind="error", max_bias=max_bias)
 
 
+def assign_bins(probabilities: np.ndarray) -> np.ndarray:
+    """Returns the index of each probability's calibration bin."""
+    return np.minimum((probabilities * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+
+
 def compute_difference_interval(baseline: Estimate, other: Estimate) -> Interval | None:
     """Returns the 95% interval of `other` minus `baseline`, which share their units, or None for a single unit."""
     if (unit_count := min(baseline.unit_count, other.unit_count)) < 2:
         return None
     difference, influence = other.value - baseline.value, other.influence - baseline.influence
     # Like Agresti and Min, adds half a disagreement each way, so that two models that agree still get an interval.
-    variance = _sum_squares(influence) + (0 if baseline.kind == "loss" else 1 / (baseline.max_size + 2) ** 2)
+    size = baseline.max_size if math.isfinite(baseline.max_size) else unit_count
+    variance = _sum_squares(influence) + (0 if baseline.kind == "loss" else 1 / (size + 2) ** 2)
     margin = _compute_t_quantile(influence, unit_count) * math.sqrt(variance)
-    limit = math.inf if baseline.kind == "loss" else 1.0
+    limit = math.inf if baseline.kind in ("loss", "complement") else 1.0
     return [max(difference - margin - other.max_bias, -limit), min(difference + margin + baseline.max_bias, limit)]
 
 

@@ -18,9 +18,9 @@ from densenet_slim.nets.specs import DenseNetSpec, NetworkSpec
 from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.training.config.recipes import Recipe
 from densenet_slim.training.distribution import Cluster
-from densenet_slim.transforms.image_size import ImageSize, to_shape
 from densenet_slim.utils import hardware
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import ImageSize, to_shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.backends.cuda.trial import Pass
 from densenet_slim.backends.gpu_costs import Workload
-from densenet_slim.checkpoints import class_mapping, loading
-from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
-from densenet_slim.data import catalog
+from densenet_slim.checkpoints import class_mapping, loading, training_set
+from densenet_slim.checkpoints.migration.splits import HELD_OUT_KEY
+from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint, ModelCard
+from densenet_slim.data import catalog, store_factory
 from densenet_slim.data.identity import IdentitySet
-from densenet_slim.data.options import PER_IMAGE
+from densenet_slim.data.settings import PER_IMAGE
 from densenet_slim.nets.specs import DenseNetSpec
-from densenet_slim.training import calibration, losses
+from densenet_slim.training import calibration
 from densenet_slim.training.config import backend_selection, preprocessing_config, recipes, scopes
 from densenet_slim.training.config.backend_selection import ComputeConfig
 from densenet_slim.training.config.options import TrainOptions
@@ -27,8 +29,8 @@ from densenet_slim.training.optimization import schedules
 from densenet_slim.training.run_directory.resuming import RestoredCheckpoint
 from densenet_slim.training.variables import NetworkVariables, describe_variables
 from densenet_slim.transforms.augmentation import Augmentation
-from densenet_slim.transforms.image_size import ImageSize, to_shape
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import ImageSize, to_shape
 
 SMALL_SIDE = 64
 SMALL_MODEL = "densenet_bc_40_24"
@@ -60,8 +62,12 @@ class TrainingPlan:
     variables: NetworkVariables
     frozen_names: frozenset[str]  # the variables that are non-trainable or outside --trainable_scopes
     recipe_context: recipes.RecipeContext
-    training_set: IdentitySet  # `train`, what the initial weights were trained on, and a fold's carved validation data
+    training_set: (
+        IdentitySet  # `train`, what the initial weights were trained on, and a fold's held-out validation data
+    )
     origin: dict[str, Any]  # the stored settings that the run's first command fixed
+    selection_metric: str
+    held_out_indices: list[int] | None  # of a migrated run, whose hold-out is stored
     initial_weights: InitialWeights | None  # None for random weights and for a resumed run
 
     @property
@@ -74,13 +80,12 @@ class TrainingPlan:
 
     @functools.cached_property
     def class_weights(self) -> np.ndarray | None:
-        labels = self.train.labels[self.train.indices]
-        return losses.compute_class_weights(labels, self.card.num_classes) if self.recipe.class_balance else None
+        return self.card.task.compute_class_weights(self.train.get_labels()) if self.recipe.class_balance else None
 
     @functools.cached_property
     def unmasked_fraction(self) -> float:
         """The fraction of the training labels that are not masked, by which the step divides its loss."""
-        return float((self.train.labels[self.train.indices] >= 0).mean()) or 1
+        return self.card.task.compute_known_fraction(self.train.get_labels()) or 1
 
     @functools.cached_property
     def validation_fingerprint(self) -> str | None:
@@ -89,24 +94,29 @@ class TrainingPlan:
 
     def get_settings(self) -> dict[str, Any]:
         """Returns the settings that the model card stores under `run.settings`."""
-        optional_names = ("num_folds", "fold_index", "target_sensitivity", "target_specificity", "positive_class")
+        fields = [field for field in self.options.list_fields(effect="direct") if "base" not in field.metadata]
         return {
             "dataset": f"{self.train.records.first_split.name} {self.options.dataset_split_name}",
             "fingerprint": self.train.records.fingerprint,
             "examples": len(self.train),
             "global_batch": self.global_batch,
             "total_steps": self.total_steps,
-            "seed": self.options.seed,
-            "trainable_scopes": self.options.trainable_scopes,
             "precision": self.compute.dtype.name,
             "recipe": dataclasses.asdict(self.recipe),
             "augmentation": dataclasses.asdict(self.augmentation),
             "validation": self.validation_fingerprint,
-            "sync_batch_norm": self.options.sync_batch_norm,
-            "split_version": 1 if self.train.records.source.version_1 else 2,
-            **{name: value for name in optional_names if (value := getattr(self.options, name)) is not None},
+            "split_version": 2 if self.held_out_indices is None else 1,
+            **{field.name: getattr(self.options, field.name) for field in fields},
+            "selection_metric": self.selection_metric,
             **self.origin,
         }
+
+    def describe_run(self) -> dict[str, Any]:
+        """Returns the model card's `run`, without its progress."""
+        run = {"settings": self.get_settings(), "source_path": self.train.records.first_split.source_path}
+        if self.options.num_folds:
+            run[FOLD_KEY] = {"index": self.options.fold_index, "count": self.options.num_folds}
+        return run if self.held_out_indices is None else {**run, HELD_OUT_KEY: self.held_out_indices}
 
 
 def select_recipe_name(options: TrainOptions, source: LoadedCheckpoint | None, resumed_card: ModelCard | None) -> str:
@@ -116,9 +126,8 @@ def select_recipe_name(options: TrainOptions, source: LoadedCheckpoint | None, r
     if resumed_card:
         return _get_recipe_name(resumed_card)
     has_slim_weights = source is None or (source.is_tf_checkpoint and _get_recipe_name(source.card) == "slim")
-    has_slim_flags = options.has_only_slim_flags and recipes.is_slim_schedule(options.overrides)
     is_tfds = (options.dataset_name or "").startswith(catalog.TFDS_PREFIX)
-    if has_slim_weights and has_slim_flags and not is_tfds and example_selection.is_record_directory(options):
+    if has_slim_weights and options.is_slim_command and not is_tfds and not store_factory.is_source(options):
         return "slim"
     return "finetune" if source else "fast"
 
@@ -136,21 +145,26 @@ def create_plan(
         UserError: If the data is unreadable, or the options conflict with each other or with the data.
     """
     source_card, resumed_card = source.card if source else None, restored.card if restored else None
-    records = example_selection.open_records(options, resumed_card)
+    records, fixed_split = example_selection.open_records(options, resumed_card, source_card)
     if records.is_cached:
         _ = records.pixels
     name = select_recipe_name(options, source, resumed_card)
     if not options.recipe:
-        options = dataclasses.replace(options, overrides=recipes.add_optimizer_rate(name, options.overrides))
+        options = dataclasses.replace(options, **recipes.add_optimizer_rate(name, options.overrides))
     card, augmentation = _create_card(options, records, name, resumed_card or source_card, resumed_card is not None)
     trained_on = _get_earlier_training_set(options, records, source, restored)
     if options.num_folds and source:
         example_selection.check_folds_are_untrained(records, trained_on, source.source)
-    train, validation = example_selection.select_examples(options, records, card, name, trained_on)
-    calibration.check_target(options, card, validation)
-    calibration.check_later_folds(options, records, card, name, trained_on)
+    select = functools.partial(
+        example_selection.select_examples, records=records, card=card, recipe=name, trained_on=trained_on
+    )
+    train, validation = select(options, fixed_split=fixed_split)
+    calibration.check_target(options, card.task, validation, lambda fold_options: select(fold_options)[1])
     if options.num_folds and validation and validation.records is records:  # or eval would score it as out of fold
         trained_on = trained_on.union(validation.get_identities())
+    trained_on, initial_card = trained_on.union(train.get_identities()), resumed_card or source_card
+    task = card.task.adapt_to_training(train.get_labels(), initial_card.task if initial_card else None)
+    card = dataclasses.replace(card, task=task, training_set_digest=training_set.compute_digest(trained_on))
     batches_per_step = cluster.replica_count * options.accumulation_steps
     is_small, is_densenet = max(card.transform.shape) <= SMALL_SIDE, isinstance(card.spec, DenseNetSpec)
     context = recipes.RecipeContext(
@@ -161,8 +175,10 @@ def create_plan(
         recipe = recipes.restore_constants(recipe, resumed_card.run["settings"]["recipe"])
     if not is_densenet:
         _reject_densenet_options(options, recipe, card.spec.name)
-    if card.multi_label and "label_smoothing" not in options.overrides:  # smoothing would outweigh a rare label
-        recipe = dataclasses.replace(recipe, label_smoothing=0)
+    if not task.uses_label_smoothing and options.label_smoothing is None:
+        recipe = recipe.replace(label_smoothing=0)
+    if recipe.class_balance:
+        task.compute_class_weights(train.get_labels())  # which refuses a task without classes
     total_steps, steps_per_epoch = context.get_total_steps(recipe), context.get_steps_per_epoch(recipe)
     if total_steps is None and recipe.learning_rate_decay_type in ("linear", "steps"):
         raise UserError(f"{recipe.learning_rate_decay_type} decay needs --num_epochs or --max_number_of_steps")
@@ -180,7 +196,7 @@ def create_plan(
             is_resized = resumed_card.run["settings"]["recipe"]["progressive_resizing"]
         else:
             is_resized = not cluster.on_gpu or backend_selection.is_resizing_faster(workload, jit_compile, stages, card)
-        recipe = dataclasses.replace(recipe, progressive_resizing=is_resized)
+        recipe = recipe.replace(progressive_resizing=is_resized)
     stages = stages if recipe.progressive_resizing else []
     validation_batch = min(recipe.batch_size, math.ceil(len(validation or ()) / cluster.replica_count))
     passes = [
@@ -207,10 +223,26 @@ def create_plan(
         variables,
         frozen_names | variables.constant_names,
         context,
-        trained_on.union(train.get_identities()),
+        trained_on,
         _get_origin(options, source, resumed_card),
+        _choose_selection_metric(options, card, train, resumed_card),
+        fixed_split.held_out_indices.tolist() if fixed_split else None,
         InitialWeights(source.pinned_path, source.compute_digest(), source.revision) if source else None,
     )
+
+
+def _choose_selection_metric(
+    options: TrainOptions, card: ModelCard, train: Examples, resumed_card: ModelCard | None
+) -> str:
+    stored = resumed_card.run["settings"]["selection_metric"] if resumed_card and resumed_card.run else None
+    # With a target, the threshold is fitted afterwards, so the ranking of the images is what matters.
+    default = "auroc" if options.threshold_target else card.task.choose_selection_metric(train.get_labels())
+    metric, choices = options.selection_metric or stored or default, ["loss", *card.task.selection_metrics]
+    if metric not in choices:
+        raise UserError(
+            f"--selection_metric={metric} does not apply to {card.task.title}; choose from {', '.join(choices)}"
+        )
+    return metric
 
 
 def _get_earlier_training_set(
@@ -259,17 +291,17 @@ def _create_card(
         options, records, recipe, spec, source_card, resuming
     )
     loading.check_image_size(spec, transform.size)
-    if not 0 <= options.labels_offset < data.num_classes or options.labels_offset and data.multi_label:
-        raise UserError(f"--labels_offset={options.labels_offset} is invalid for the data's {data.num_classes} classes")
-    names = tuple(data.class_names[options.labels_offset :])
-    if source_card and source_card.multi_label == data.multi_label and names[0] == class_mapping.BACKGROUND:
+    if options.labels_offset >= data.num_classes or (options.labels_offset and data.task.label_shape):
+        raise UserError(
+            f"--labels_offset={options.labels_offset} is invalid for the data's {data.task.describe_outputs()}"
+        )
+    names = data.class_names[options.labels_offset :]
+    if source_card and names[0] == class_mapping.BACKGROUND and 0 not in data.task.list_used_classes(data.labels):
         # Slim's 1001 ImageNet classes lose their unused background class on weights with 1000.
         class_ids = class_mapping.map_class_ids(source_card.class_names, names).tolist()
-        if not data.multi_label and data.labels.min() > 0 and class_ids == list(range(-1, source_card.num_classes)):
-            names = names[1:]
-    if len(names) < 2 and not data.multi_label:
-        raise UserError(f"the data has one class, {names[0]!r}; a classifier needs at least two")
-    is_per_image = data.is_scaled_per_image or options.source.intensity_range == PER_IMAGE
+        names = names[1:] if class_ids == list(range(-1, source_card.num_classes)) else names
+    task = tasks.TASKS[data.task.name].from_class_names(names).select_positive_class(options.positive_class)
+    is_per_image = data.is_scaled_per_image or options.intensity_range == PER_IMAGE
     inherited_range = source_card.intensity_range if source_card and not is_per_image else None
-    intensity_range = data.intensity_range or inherited_range
-    return ModelCard(spec, transform, names, data.multi_label, intensity_range=intensity_range), augmentation
+    settings = data.settings.encode_for_model(is_grouped=bool(records.group_hashes.any()))
+    return ModelCard(spec, transform, task, None, data.intensity_range or inherited_range, settings), augmentation

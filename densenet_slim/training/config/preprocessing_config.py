@@ -10,9 +10,9 @@ from densenet_slim.training.config.recipes import Recipe
 from densenet_slim.training.inputs.examples import JoinedSplits
 from densenet_slim.transforms import presets
 from densenet_slim.transforms.augmentation import Augmentation
-from densenet_slim.transforms.image_size import ImageSize
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import ImageSize
 
 _MAX_UPSCALE_FACTOR = 4  # of small images, for a network that was made for large ones
 _MAX_SMALL_NETWORK_SIDE = 128  # its first block runs at full resolution

@@ -5,65 +5,29 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from densenet_slim.utils.errors import UserError
+from densenet_slim.training.config.options import TrainOptions
 
-OPTIMIZERS = ("adadelta", "adagrad", "adam", "ftrl", "momentum", "rmsprop", "sgd", "nesterov", "muon")
-DECAY_TYPES = ("exponential", "fixed", "polynomial", "linear", "steps")
 _ADAM_RATE = 3e-3  # for training from random weights
+_RecipeFlags: Any = dataclasses.make_dataclass(
+    "_RecipeFlags",
+    [(x.name, Any, x.metadata["base"]) for x in TrainOptions.list_recipe_fields()],
+    frozen=True,
+    kw_only=True,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The defaults are slim's. A field that is also a flag has the flag's name and meaning."""
+class Recipe(_RecipeFlags):
+    """It has a field for each flag in `TrainOptions.list_recipe_fields`, and those below. The defaults are slim's."""
 
     name: str = "slim"
-    batch_size: int = 32
-    num_epochs: float | None = None
-
-    optimizer: str = "rmsprop"
-    weight_decay: float = 0.00004
-    opt_epsilon: float = 1.0
-    momentum: float = 0.9
-    rmsprop_decay: float = 0.9
-    rmsprop_momentum: float = 0.9
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.999
-    adadelta_rho: float = 0.95
-    adagrad_initial_accumulator_value: float = 0.1
-    ftrl_initial_accumulator_value: float = 0.1
-    ftrl_learning_rate_power: float = -0.5
-    ftrl_l1: float = 0.0
-    ftrl_l2: float = 0.0
-
-    learning_rate: float = 0.01
-    learning_rate_decay_type: str = "exponential"
-    num_epochs_per_decay: float = 2.0
-    learning_rate_decay_factor: float = 0.94
-    end_learning_rate: float = 0.0001
-    warmup_epochs: float = 0.0
-
-    label_smoothing: float = 0.0
-    moving_average_decay: float = 0.0
-    dropout_keep_prob: float = 1.0
-    class_balance: bool = False
-    augment: bool = True
-    flip: bool = True
-    mixup: bool = False
-    cutmix: bool = False
-    rand_augment: float = 0.0
-    progressive_resizing: bool = False
-
     decay_everything: bool = False  # weight decay on normalization and biases too
     milestones: tuple[float, ...] = (0.5, 0.75)  # the fractions of the run at which `steps` divides the rate by 10
     norm_rate: float = 1.0  # the learning rates of normalization and of the classifier, as multiples of the kernels'
     head_rate: float = 1.0
 
-
-_FIELDS = [field.name for field in dataclasses.fields(Recipe)]
-# Slim's optimizer and schedule flags.
-SLIM_FLAGS = tuple(_FIELDS[_FIELDS.index("optimizer") : _FIELDS.index("label_smoothing")])
-_OTHER_SLIM_FLAGS = ("batch_size", "label_smoothing", "moving_average_decay")
-_VALUES_THAT_SLIM_LACKS = ("nesterov", "muon", "linear", "steps")
+    def replace(self, **changes: Any) -> "Recipe":
+        return dataclasses.replace(self, **changes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,13 +51,6 @@ class RecipeContext:
         return self.example_count / (recipe.batch_size * self.batches_per_step)
 
 
-def is_slim_schedule(overrides: Mapping[str, Any]) -> bool:
-    """Returns whether `overrides` sets an optimizer or schedule flag, and has no flag or value that slim lacks."""
-    has_slim_flags = overrides.keys() <= {*SLIM_FLAGS, *_OTHER_SLIM_FLAGS}
-    has_slim_values = not any(value in _VALUES_THAT_SLIM_LACKS for value in overrides.values())
-    return has_slim_flags and has_slim_values and not overrides.keys().isdisjoint(SLIM_FLAGS)
-
-
 def add_optimizer_rate(name: str, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
     """Adds a learning rate if `overrides` sets an optimizer that the rate of the recipe `name` does not suit."""
     optimizer = overrides.get("optimizer")
@@ -105,27 +62,19 @@ def add_optimizer_rate(name: str, overrides: Mapping[str, Any]) -> Mapping[str, 
 
 
 def resolve_recipe(name: str, context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
-    """Returns the recipe `name` for `context`, with the fields in `overrides` replaced.
-
-    Raises:
-        UserError: For an unknown recipe, optimizer or decay type.
-    """
-    choices = {"recipe": NAMES, "optimizer": OPTIMIZERS, "learning_rate_decay_type": DECAY_TYPES}
-    for flag, value in {**overrides, "recipe": name}.items():
-        if flag in choices and value not in choices[flag]:
-            raise UserError(f"unknown --{flag}={value}; choose from {', '.join(choices[flag])}")
+    """Returns the recipe `name` for `context`, with the fields in `overrides` replaced."""
     if context.max_steps and "num_epochs" not in overrides:
         overrides = {**overrides, "num_epochs": None}
     recipe = _RECIPES[name](context, overrides)
     if overrides.get("optimizer", recipe.optimizer) != recipe.optimizer:
-        recipe = dataclasses.replace(recipe, norm_rate=1, head_rate=1)
-    return dataclasses.replace(recipe, **overrides)
+        recipe = recipe.replace(norm_rate=1, head_rate=1)
+    return recipe.replace(**overrides)
 
 
 def restore_constants(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """Returns `recipe` with a resumed run's `stored` values of the fields that no flag sets."""
     constants = {name: stored[name] for name in ("decay_everything", "norm_rate", "head_rate")}
-    return dataclasses.replace(recipe, milestones=tuple(stored["milestones"]), **constants)
+    return recipe.replace(milestones=tuple(stored["milestones"]), **constants)
 
 
 def _create_slim_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
@@ -147,21 +96,21 @@ def _create_paper_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -
         augment=augment,
         dropout_keep_prob=1.0 if augment else 0.8,
     )
-    return recipe if context.small_images else dataclasses.replace(recipe, num_epochs=90, milestones=(1 / 3, 2 / 3))
+    return recipe if context.small_images else recipe.replace(num_epochs=90, milestones=(1 / 3, 2 / 3))
 
 
 def _set_length(
     recipe: Recipe, context: RecipeContext, overrides: Mapping[str, Any], epochs: float, steps: int
 ) -> tuple[Recipe, int]:
     """Returns the recipe with `num_epochs` set, and its step count. The default is `epochs`, at least `steps` steps."""
-    recipe = dataclasses.replace(recipe, batch_size=overrides.get("batch_size", recipe.batch_size))
+    recipe = recipe.replace(batch_size=overrides.get("batch_size", recipe.batch_size))
     epochs = overrides.get("num_epochs", max(epochs, math.ceil(steps / context.get_steps_per_epoch(recipe))))
-    recipe = dataclasses.replace(recipe, num_epochs=epochs)
+    recipe = recipe.replace(num_epochs=epochs)
     return recipe, context.get_total_steps(recipe) or steps
 
 
 def _add_warmup(recipe: Recipe, context: RecipeContext, steps: int) -> Recipe:
-    return dataclasses.replace(recipe, warmup_epochs=0.1 * steps / context.get_steps_per_epoch(recipe))
+    return recipe.replace(warmup_epochs=0.1 * steps / context.get_steps_per_epoch(recipe))
 
 
 # The settings that `fast` and `finetune` share.
@@ -176,18 +125,18 @@ _LINEAR_DECAY = Recipe(
 
 
 def _create_fast_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
-    base = dataclasses.replace(_LINEAR_DECAY, name="fast", optimizer="muon", momentum=0.8, progressive_resizing=True)
-    base = dataclasses.replace(base, batch_size=64 if context.small_images else 32, norm_rate=0.15, head_rate=0.3)
+    base = _LINEAR_DECAY.replace(name="fast", optimizer="muon", momentum=0.8, progressive_resizing=True)
+    base = base.replace(batch_size=64 if context.small_images else 32, norm_rate=0.15, head_rate=0.3)
     recipe, steps = _set_length(base, context, overrides, epochs=20, steps=300)
     if not context.is_densenet:  # Muon needs a normalization after each kernel, and resizing needs global pooling
-        recipe = dataclasses.replace(recipe, optimizer="adam", progressive_resizing=False, norm_rate=1, head_rate=1)
-        return _add_warmup(dataclasses.replace(recipe, learning_rate=_ADAM_RATE), context, steps)
+        recipe = recipe.replace(optimizer="adam", progressive_resizing=False, norm_rate=1, head_rate=1)
+        return _add_warmup(recipe.replace(learning_rate=_ADAM_RATE), context, steps)
     # A Muon step rotates each kernel by about the learning rate, so a longer run uses a smaller rate.
-    return dataclasses.replace(recipe, learning_rate=min(0.15, 0.06 * (steps / 1000) ** -0.4))
+    return recipe.replace(learning_rate=min(0.15, 0.06 * (steps / 1000) ** -0.4))
 
 
 def _create_finetune_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
-    base = dataclasses.replace(_LINEAR_DECAY, name="finetune", learning_rate=1.5e-4, norm_rate=10, head_rate=20)
+    base = _LINEAR_DECAY.replace(name="finetune", learning_rate=1.5e-4, norm_rate=10, head_rate=20)
     recipe, steps = _set_length(base, context, overrides, epochs=5, steps=60)
     return _add_warmup(recipe, context, steps)
 
@@ -198,4 +147,3 @@ _RECIPES = {
     "finetune": _create_finetune_recipe,
     "slim": _create_slim_recipe,
 }
-NAMES = tuple(_RECIPES)

@@ -12,10 +12,9 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import class_mapping
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.data import factory
 from densenet_slim.data.dataset import Dataset
+from densenet_slim.data.factory import DatasetReader
 from densenet_slim.data.identity import IdentitySet
-from densenet_slim.data.options import SourceOptions
 from densenet_slim.transforms import transform
 from densenet_slim.utils import files, hardware, tf_data_options
 from densenet_slim.utils.cache import Cache
@@ -30,9 +29,8 @@ _DECODE_CHUNK_SIZE = 256
 class JoinedSplits:
     """One split, or several joined by '+', with consecutive example indices."""
 
-    def __init__(self, name: str | None, splits: str, dataset_dir: str, source: SourceOptions | None = None) -> None:
-        self.source = source or SourceOptions()
-        self.parts = [factory.get_dataset(name, split, dataset_dir, options=self.source) for split in splits.split("+")]
+    def __init__(self, reader: DatasetReader, splits: str) -> None:
+        self.reader, self.parts = reader, list(map(reader.open_split, splits.split("+")))
         self.first_split: Dataset = self.parts[0]
         self.example_count = sum(part.num_samples for part in self.parts)
         self.channels = max(part.channels for part in self.parts)
@@ -51,7 +49,7 @@ class JoinedSplits:
 
     def get_labels(self, card: ModelCard, offset: int) -> np.ndarray:
         """Returns every example's label as the card's class ids. `offset` is --labels_offset."""
-        labels = [class_mapping.align_labels(card.class_names, card.multi_label, part, offset) for part in self.parts]
+        labels = [class_mapping.align_labels(card, part, offset) for part in self.parts]
         return np.concatenate(labels)
 
     def read_encoded(self, indices: tf.data.Dataset) -> tf.data.Dataset:
@@ -127,6 +125,9 @@ class Examples:
     def select_subset(self, mask: np.ndarray) -> "Examples":
         """Returns the examples for which `mask`, bool [len(self)], is true."""
         return dataclasses.replace(self, indices=self.indices[mask])
+
+    def get_labels(self) -> np.ndarray:
+        return self.labels[self.indices]
 
     def get_hashes(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the examples' content hashes and group hashes, each uint64 [len(self)]."""

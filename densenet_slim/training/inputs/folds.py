@@ -4,11 +4,12 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from densenet_slim.data import splitting
+from densenet_slim.tasks.base import Task
 from densenet_slim.utils.errors import UserError
 
 
 def assign_folds(
-    labels: np.ndarray, content_hashes: np.ndarray, group_hashes: np.ndarray, fold_count: int
+    task: Task, labels: np.ndarray, content_hashes: np.ndarray, group_hashes: np.ndarray, fold_count: int
 ) -> np.ndarray:
     """Returns each example's fold index, int64 [N]. It depends neither on a seed nor on the examples' order.
 
@@ -16,7 +17,8 @@ def assign_folds(
     class that they hold. Each goes to the fold that minimizes the sum of the folds' squared class fractions.
 
     Args:
-        labels: [N] of class ids, or [N, classes] of 1, 0 and -1.
+        task: Gives the classes of `labels`.
+        labels: Each example's.
         content_hashes: uint64 [N].
         group_hashes: uint64 [N], with NO_GROUP for an example without a group.
         fold_count: The number of folds, none of which is empty.
@@ -27,7 +29,7 @@ def assign_folds(
     component_ids = splitting.find_linked_components(content_hashes, group_hashes)
     if (component_count := int(component_ids.max()) + 1) < fold_count:
         raise UserError(f"--num_folds={fold_count}, but the data has {component_count} groups or distinct images")
-    rows, class_ids = np.nonzero(labels == 1) if labels.ndim == 2 else (np.arange(len(labels)), labels)
+    rows, class_ids = task.list_memberships(labels)
     columns = np.concatenate([class_ids + 1, np.zeros(len(labels), int)])  # column 0 counts every example
     counts = csr_matrix((np.ones(len(columns)), (np.concatenate([component_ids[rows], component_ids]), columns)))
     fractions = counts.data / np.bincount(columns)[counts.indices]

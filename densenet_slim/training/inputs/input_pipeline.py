@@ -13,10 +13,10 @@ import tensorflow as tf
 from densenet_slim.training.inputs.examples import Examples
 from densenet_slim.transforms import augmentation, batch_augmentation, cropping
 from densenet_slim.transforms.augmentation import Augmentation
-from densenet_slim.transforms.image_size import ImageSize, to_shape
 from densenet_slim.transforms.rand_augment import apply_rand_augment
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import hardware, tf_data_options
+from densenet_slim.utils.image_size import ImageSize, to_shape
 
 Batch = dict[str, Any]  # indices, labels, uint8 images, and the random values that augment them
 _SHUFFLE_STREAM, _AUGMENTATION_STREAM = 0, 1
@@ -102,7 +102,8 @@ class InputPipeline:
             seed = self._make_seed(_AUGMENTATION_STREAM, step)
             random_values = augmentation.sample_random_values(self.global_batch, seed)
             random_values["flip"] = tf.cast(examples[1], tf.float32)[:, None]  # each image is flipped every other epoch
-            batch_labels = tf.cast(tf.gather(labels, examples[0]), tf.int64)  # TensorFlow keeps int32 on the host
+            # TensorFlow keeps int32 on the host.
+            batch_labels = tf.cast(tf.gather(labels, examples[0]), tf.float32 if labels.dtype.is_floating else tf.int64)
             global_batch = {"indices": examples[0], "labels": batch_labels, "random_values": random_values}
             return tf.nest.map_structure(select_shard, global_batch)
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from densenet_slim.nets.specs import NetworkSpec
 from densenet_slim.training.config.recipes import Recipe
-from densenet_slim.transforms.image_size import ImageSize, normalize_image_size, to_shape
+from densenet_slim.utils.image_size import ImageSize, normalize_image_size, to_shape
 
 _RESIZING_STAGES = ((0.35, 0.5), (0.7, 0.75))  # (fraction of the run, fraction of the image side)
 

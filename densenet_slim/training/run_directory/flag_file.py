@@ -12,11 +12,11 @@ from typing import Any
 import tensorflow as tf
 
 from densenet_slim.checkpoints import storage
-from densenet_slim.data.options import format_intensity_range
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.training import logger
 from densenet_slim.training.config.planning import TrainingPlan
-from densenet_slim.transforms.image_size import format_image_size
 from densenet_slim.utils import files, hardware
+from densenet_slim.utils.image_size import format_image_size
 from densenet_slim.utils.version import __version__
 
 _FILENAMES = ("flags.txt", "flags-replay.txt")  # the second is used if the first is the user's
@@ -26,7 +26,7 @@ _LIBRARIES = ("tensorflow", "numpy", "numba", "scipy", "pillow")
 # A resumed run takes these from its checkpoint: the first always, and the second where its command omits them.
 _ORIGIN_KEYS = {"# Initial weights", "--checkpoint_path", "--checkpoint_exclude_scopes", "--ignore_missing_vars"}
 _INHERITED_KEYS = {"--model_name", "--preprocessing_name", "--train_image_size", "--geometry", "--use_grayscale"}
-_INHERITED_KEYS |= {"--intensity_window"}
+_INHERITED_KEYS |= {"--selection_metric", *(f"--{field.name}" for field in DataSettings.list_fields())}
 
 
 def write_flag_file(directory: str, plan: TrainingPlan, step: int) -> None:
@@ -95,19 +95,11 @@ def _describe_environment(plan: TrainingPlan) -> list[str]:
 
 def _list_flags(plan: TrainingPlan) -> list[str]:
     """Returns a line for each option that differs from its default, and for the recipe and the seed."""
-    options, defaults = plan.options, vars(type(plan.options)())
-    values = {name: value for name, value in vars(options).items() if value != defaults[name]}
-    values |= {**options.overrides, **vars(options.source.csv), **vars(options.source.layout)}
-    values |= {"recipe": plan.recipe.name, "seed": options.seed, "train_dir": None, "source": None, "overrides": None}
-    values["checkpoint_path"] = plan.initial_weights.pinned_path if plan.initial_weights else None
-    values |= {name: files.make_absolute(values[name]) for name in ("dataset_dir", "image_dir") if values.get(name)}
-    if values["split_lists"]:
-        entries = (entry.partition("=") for entry in values["split_lists"])
-        values["split_lists"] = [name + sign + (path and files.make_absolute(path)) for name, sign, path in entries]
-    if options.train_image_size:
-        values["train_image_size"] = format_image_size(options.train_image_size)
-    if options.source.intensity_range:
-        values["intensity_window"] = format_intensity_range(options.source.intensity_range)
+    options = plan.options
+    values = options.get_changed_values() | options.encode() | {"recipe": plan.recipe.name, "seed": options.seed}
+    values |= {"train_dir": None, "checkpoint_path": plan.initial_weights.pinned_path if plan.initial_weights else None}
+    values["dataset_dir"] = options.dataset_dir and files.make_absolute(options.dataset_dir)
+    values["train_image_size"] = options.train_image_size and format_image_size(options.train_image_size)
     return [f"--{name}={_format_value(value)}" for name, value in values.items() if value is not None]
 
 

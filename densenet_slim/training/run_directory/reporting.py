@@ -12,8 +12,8 @@ from tqdm import tqdm
 from densenet_slim.training import logger
 from densenet_slim.training.config.planning import TrainingPlan
 from densenet_slim.training.run_directory.resuming import METRICS_FILENAME
-from densenet_slim.transforms.image_size import format_image_size
 from densenet_slim.utils import files
+from densenet_slim.utils.image_size import format_image_size
 
 _TAGS = {"loss": "total_loss", "learning_rate": "learning_rate", "images_per_second": "images_per_second"}
 
@@ -33,6 +33,8 @@ def format_summary(plan: TrainingPlan) -> str:
     validation = f"{len(plan.validation):,}" if plan.validation else "none"
     size, steps, compute = format_image_size(card.transform.size), plan.last_step, plan.compute
     lines.append(f"Data: {len(plan.train):,} images to train on and {validation} to validate, at {size} px")
+    if plan.validation:
+        lines[-1] += f"; best/ follows {plan.selection_metric}"
     length = f"{steps:,} steps ({steps / plan.steps_per_epoch:.3g} epochs)" if steps else "no end"
     lines.append(f"Recipe: {recipe.name}; {recipe.optimizer} at {recipe.learning_rate:.3g}; {length}")
     parts = f" ({recipe.batch_size} x {plan.cluster.replica_count} replicas x {options.accumulation_steps} accumulated)"
@@ -79,7 +81,7 @@ class Reporter:
             logger.info("global step %d: loss = %.4f (%.3f sec/step), %s", step, row["loss"], step_seconds, input_wait)
         postfix = f"epoch {row['epoch']:.1f}, loss {row['loss']:.3f}, {speed:,.0f} images/s, {input_wait}"
         self._progress_bar.set_postfix_str(postfix, refresh=False)
-        scores = {name: name.replace("_", "/") for name in row if name.startswith("validation_")}
+        scores = {name: name.replace("_", "/", 1) for name in row if name.startswith("validation_")}
         if scores:
             formatted_scores = ", ".join(f"{name.partition('_')[2]} {row[name]:.4f}" for name in scores)
             is_full_size = str(row["image_size"]) == format_image_size(self._plan.card.transform.size)

@@ -27,6 +27,7 @@ _OUTPUT_PATTERNS = {
 # Stored JSON key -> field name of Progress.
 _PROGRESS_KEYS = {"seconds": "elapsed_seconds", "best": "best_rank", "best_step": "best_step"}
 _PROGRESS_KEYS |= {"waited": "validations_since_best", "stopped_early": "stopped_early"}
+_PROGRESS_KEYS |= {"best_metrics": "best_metrics", "is_finished": "is_finished"}
 
 
 @dataclasses.dataclass
@@ -38,6 +39,8 @@ class Progress:
     best_step: int = 0
     validations_since_best: int = 0
     stopped_early: bool = False
+    best_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_finished: bool = False  # whether the command that saved the checkpoint would take no further step
 
     def to_dict(self) -> dict[str, object]:
         """Returns the fields under their stored keys."""
@@ -94,7 +97,7 @@ def lock_directory(train_dir: str) -> Iterator[None]:
 
 
 def read_latest_checkpoint(train_dir: str) -> RestoredCheckpoint | None:
-    """Returns the newest readable checkpoint in `train_dir`, or None if it has none."""
+    """Returns the newest readable checkpoint in `train_dir`, else in its best/, which a killed run can leave alone."""
 
     def read_prefix(prefix: str) -> RestoredCheckpoint:
         tensors, card = storage.read_checkpoint(prefix)
@@ -102,4 +105,5 @@ def read_latest_checkpoint(train_dir: str) -> RestoredCheckpoint | None:
             tensors, card = slim_weights.import_slim_checkpoint(tensors, prefix)
         return RestoredCheckpoint(prefix, tensors, card)
 
-    return storage.read_newest_checkpoint(train_dir, read_prefix)
+    directories = train_dir, os.path.join(train_dir, storage.BEST_DIRECTORY)
+    return next(filter(None, (storage.read_newest_checkpoint(each, read_prefix) for each in directories)), None)

@@ -6,22 +6,23 @@ from typing import Any
 
 from densenet_slim.checkpoints.importers import assembly
 from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.data.options import format_intensity_range
+from densenet_slim.data.settings import format_intensity_range
 from densenet_slim.training import logger
 from densenet_slim.training.config import recipes
+from densenet_slim.training.config.options import OPTIMIZERS, TrainOptions
 from densenet_slim.training.config.planning import TrainingPlan
 from densenet_slim.training.optimization import optimizers
 from densenet_slim.training.run_directory.resuming import RestoredCheckpoint
 from densenet_slim.training.variables import KERNELS
-from densenet_slim.transforms.image_size import format_image_size
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.image_size import format_image_size
 
-# Settings that must follow the hardware. The global batch, which decides the schedule and the order, is not one.
-_HARDWARE_SETTINGS = {"--precision", "--batch_size", "--sync_batch_norm"}
-# What slim's Saver cannot restore after a change. Slim accepts every other change.
-_SLIM_FIXED_SETTINGS = {"network", "number of classes", "list of classes", "recipe", "--optimizer"}
-# Stored only where set. The folds decide the training data, and `best/` has thresholds for the target.
-_OPTIONAL_FLAGS = ("--num_folds", "--fold_index", "--target_sensitivity", "--target_specificity", "--positive_class")
+# The flags that are stored as they are. A run that lacks one had its default.
+_FLAGS = {field.name: field for field in TrainOptions.list_fields(effect="direct")}
+_FREE_SETTINGS = {"--precision", *(f"--{field.name}" for field in TrainOptions.list_fields(resume="any"))}
+# What slim's Saver cannot restore after a change, and what decides `best/`. Slim accepts every other change.
+_SLIM_FIXED_SETTINGS = {"network", "task", "number of classes", "list of classes", "recipe"}
+_SLIM_FIXED_SETTINGS |= {f"--{field.name}" for field in TrainOptions.list_fields(resume="equal")}
 _DATA_SETTINGS = {"data set", "number of training images", "validation set"}
 
 
@@ -40,15 +41,9 @@ def check_same_run(restored: RestoredCheckpoint, plan: TrainingPlan) -> set[str]
         current["--optimizer"] = plan.recipe.optimizer
     changed = [name for name, value in stored.items() if current.get(name, value) != value]
     differences = {name: f"its {name} is {stored[name]}, and this command's is {current[name]}" for name in changed}
-    accepted = _HARDWARE_SETTINGS
+    accepted = _FREE_SETTINGS
     if plan.recipe.name == stored.get("recipe") == "slim":
-        # A version 1 split depends on row indices, so on other data it would validate on trained images.
-        has_fixed_data = restored.card.has_version_1_split or plan.options.num_folds
-        accepted = stored.keys() - {
-            *_SLIM_FIXED_SETTINGS,
-            *_OPTIONAL_FLAGS,
-            *(_DATA_SETTINGS if has_fixed_data else ()),
-        }
+        accepted = stored.keys() - _SLIM_FIXED_SETTINGS - (_DATA_SETTINGS if plan.options.num_folds else set())
     refused = [name for name in changed if name not in accepted]
     if "recipe" in refused:  # which explains the differences in its fields
         refused = [name for name in refused if not hasattr(recipes.Recipe, name.removeprefix("--"))]
@@ -87,10 +82,10 @@ def _describe_run(card: ModelCard, settings: dict[str, Any]) -> dict[str, object
     """Returns the settings that affect the result, other than the length, by their names in messages."""
     settings = json.loads(json.dumps(settings))  # tuples become lists, as in a stored card
     recipe = {key: float(f"{x:.12g}") if isinstance(x, float) else x for key, x in settings["recipe"].items()}
-    scopes = sorted(filter(None, map(str.strip, (settings["trainable_scopes"] or "").split(","))))
     description: dict[str, object] = {
         "network": card.spec.name,
         "data set": f"{settings['dataset']} (fingerprint {settings['fingerprint'][:8]})",
+        "task": card.task.title,
         "number of classes": card.num_classes,
         "list of classes": ", ".join(card.class_names),
         "number of training images": settings["examples"],
@@ -98,26 +93,26 @@ def _describe_run(card: ModelCard, settings: dict[str, Any]) -> dict[str, object
         "--intensity_window": format_intensity_range(card.intensity_range),
         "recipe": recipe.pop("name"),
         "global batch": settings["global_batch"],
-        "--seed": settings["seed"],
-        "--trainable_scopes": ",".join(scopes) or None,
         "--precision": settings["precision"],
     }
-    description |= {flag: settings.get(flag.removeprefix("--")) for flag in _OPTIONAL_FLAGS}
+    stored = {name: field.metadata.get("base", field.default) for name, field in _FLAGS.items()} | settings | recipe
+    stored["trainable_scopes"] = (
+        ",".join(sorted(filter(None, map(str.strip, (stored["trainable_scopes"] or "").split(","))))) or None
+    )
+    description |= {f"--{name}": stored[name] for name in [*_FLAGS, *recipe] if name != "num_epochs"}
     description |= {f"preprocessing {key}": value for key, value in vars(card.transform).items() if key != "size"}
-    description |= {f"--{key}": value for key, value in recipe.items() if key != "num_epochs"}
     for key, value in settings["augmentation"].items():
         if key not in recipe and key != "erase":  # which follows the length
             description[f"augmentation {key}"] = value
-    version_2_names = {"validation": "validation set", "initial_weights": "--checkpoint_path"}
-    version_2_names["sync_batch_norm"] = "--sync_batch_norm"
-    return description | {name: settings[key] for key, name in version_2_names.items() if key in settings}
+    optional_names = {"validation": "validation set", "initial_weights": "--checkpoint_path"}
+    return description | {name: settings[key] for key, name in optional_names.items() if key in settings}
 
 
 def _describe_slim_run(restored: RestoredCheckpoint, plan: TrainingPlan) -> dict[str, object]:
     """Returns the network of a checkpoint without a model card, and its optimizer if it has slots."""
     description: dict[str, object] = {"network": restored.card.spec.name}
     suffixes = {name.rpartition("/")[2] for name in restored.tensors}
-    for optimizer in (plan.recipe.optimizer, *recipes.OPTIMIZERS):
+    for optimizer in (plan.recipe.optimizer, *OPTIMIZERS):
         if suffixes & optimizers.get_initial_slots(recipes.Recipe(optimizer=optimizer), KERNELS).keys():
             return description | {"--optimizer": optimizer}
     return description

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from densenet_slim.data import catalog, manifest
+from densenet_slim.data import catalog
+from densenet_slim.data.manifest import Manifest
+from densenet_slim.data.sources.public import arrays
 from densenet_slim.utils.errors import UserError
 
 _IMAGE_BYTES = 3 * 32 * 32
@@ -21,7 +23,7 @@ _LABEL_KEYS = {"cifar10": b"labels", "cifar100": b"fine_labels"}
 _LABEL_BYTES = {"cifar10": 1, "cifar100": 2}  # CIFAR-100 has the coarse label first.
 
 
-def read_source(name: str, path: str) -> manifest.Source:
+def read_manifest(name: str, path: str) -> Manifest:
     """Reads `name` ('cifar10' or 'cifar100') from `path`. Raises UserError for a missing or corrupt batch."""
     batches = _BATCHES[name]
     contents = _read_batch_files(name, path, {batch + suffix for batch in batches for suffix in ("", ".bin")})
@@ -34,24 +36,24 @@ def read_source(name: str, path: str) -> manifest.Source:
         else:
             raise UserError(f"{path} has no {batch} or {batch}.bin; expected the {name} archive or its contents")
         parts.append((f"{path}: {filename}", split, planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels))
-    return manifest.build_array_source(catalog.KNOWN_DATASETS[name].get_class_names(), parts)
+    return arrays.build_array_manifest(catalog.KNOWN_DATASETS[name].get_class_names(), parts)
 
 
 def _read_batch_files(name: str, path: str, filenames: set[str]) -> dict[str, bytes]:
     """Returns the contents of `filenames` from a directory, an archive, or an archive in a directory."""
     if os.path.isdir(path):
-        paths = manifest.map_files_by_name(path)
+        paths = arrays.map_files_by_name(path)
         prefix = name.replace("cifar", "cifar-") + "-"
         archives = [paths[filename] for filename in paths if filename.startswith(prefix) and ".tar" in filename]
         if filenames & set(paths) or not archives:
-            return {filename: manifest.read_array_file(paths[filename]) for filename in filenames & set(paths)}
+            return {filename: arrays.read_array_file(paths[filename]) for filename in filenames & set(paths)}
         path = archives[0]
     contents = {}
     try:
         with tarfile.open(path) as archive:
             for member in archive:
                 filename = os.path.basename(member.name)
-                if filename in filenames and member.isfile() and member.size <= manifest.MAX_ARRAY_BYTES:
+                if filename in filenames and member.isfile() and member.size <= arrays.MAX_ARRAY_BYTES:
                     contents[filename] = archive.extractfile(member).read()  # type: ignore[union-attr]
     except (tarfile.TarError, EOFError, OSError, zlib.error):
         raise UserError(f"{path} is not a valid tar archive; download it again, or pass its contents") from None

@@ -2,15 +2,16 @@
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.data import catalog
-from densenet_slim.data.manifest import Source, map_class_ids
+from densenet_slim.data.manifest import Manifest
 from densenet_slim.data.records import tfds_store, tfrecord
 from densenet_slim.utils import files
 
 _HEADER_BYTES = 12  # A record's length and the checksum of that length.
 
 
-def read_source(name: str) -> Source:
+def read_manifest(name: str) -> Manifest:
     """Prepares the registered data set `name` in TFDS's default directory, and returns its records."""
     spec = catalog.KNOWN_DATASETS[name]
     store = tfds_store.prepare_dataset(spec.tfds_name, tfds_store.get_default_data_dir())
@@ -19,9 +20,9 @@ def read_source(name: str) -> Source:
     offsets = np.concatenate([index.offsets for index in indexes.values()])
     labels = np.concatenate([index.labels for index in indexes.values()])
     class_names = spec.get_class_names()
-    if set(store.class_names) == set(class_names):  # TFDS and slim order the flower classes differently.
-        ids = map_class_ids(class_names)
-        labels = np.array([ids[class_name] for class_name in store.class_names], np.int64)[labels]
+    if set(store.task.class_names) == set(class_names):  # TFDS and slim order the flower classes differently.
+        ids = {name: index for index, name in enumerate(class_names)}
+        labels = np.array([ids[class_name] for class_name in store.task.class_names], np.int64)[labels]
 
     def read_row(row: int) -> bytes:
         with files.open_file(shards[row], "rb") as file:
@@ -30,8 +31,8 @@ def read_source(name: str) -> Source:
             example = tfrecord.Example.FromString(file.read(length))
         return example.features.feature[store.layout.image].bytes_list.value[0]
 
-    return Source(
-        class_names,
+    return Manifest(
+        tasks.create_task(class_names),
         names=[path for index in indexes.values() for path in index.list_filenames()],
         labels=labels,
         splits=[split for split, index in indexes.items() for _ in index.labels],

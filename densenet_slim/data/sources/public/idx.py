@@ -6,13 +6,14 @@ import struct
 import numpy as np
 
 from densenet_slim.data import catalog
-from densenet_slim.data.manifest import Source, build_array_source, map_files_by_name, read_array_file
+from densenet_slim.data.manifest import Manifest
+from densenet_slim.data.sources.public.arrays import build_array_manifest, map_files_by_name, read_array_file
 from densenet_slim.utils.errors import UserError
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 
 
-def read_source(name: str, path: str) -> Source:
+def read_manifest(name: str, path: str) -> Manifest:
     """Reads the four idx files of `name` from `path`. Raises UserError if one is missing or corrupt."""
     # Some extractors write train-images.idx3-ubyte.
     paths = {key.removesuffix(".gz").replace(".idx", "-idx"): file for key, file in map_files_by_name(path).items()}
@@ -23,7 +24,7 @@ def read_source(name: str, path: str) -> Source:
             raise UserError(f"{path} has no {missing[0]} or {missing[0]}.gz; expected a directory of four idx files")
         image_path, label_path = (paths[filename] for filename in filenames)
         parts.append((image_path, split, _read_array(image_path, 3)[..., None], _read_array(label_path, 1)))
-    return build_array_source(catalog.KNOWN_DATASETS[name].get_class_names(), parts)
+    return build_array_manifest(catalog.KNOWN_DATASETS[name].get_class_names(), parts)
 
 
 def _read_array(file_path: str, rank: int) -> np.ndarray:

@@ -9,9 +9,10 @@ from typing import IO
 
 import numpy as np
 
+from densenet_slim import tasks
 from densenet_slim.data import catalog
 from densenet_slim.data.images import decoding
-from densenet_slim.data.manifest import Source, map_class_ids
+from densenet_slim.data.manifest import Manifest
 from densenet_slim.utils import files, progress
 from densenet_slim.utils.errors import UserError
 
@@ -21,16 +22,19 @@ _SPLIT_ENTRY_NAMES = {
 }
 _WORDNET_ID = re.compile(r"(?:^|/)(n\d{8})(?=[_/.])")
 _VALIDATION_NUMBER = re.compile(r"ILSVRC2012_val_(\d{8})")
-_WHOLE_FILE = -1
+_UNARCHIVED = -1
 
 # An image's name, the file that contains it, and its byte offset and length in that file.
 _Entry = tuple[str, str, int, int]
 
 
-def read_source(path: str) -> Source:
+def read_manifest(path: str) -> Manifest:
     """Lists the images under `path` without extracting archives. Raises UserError for an image without a class."""
     class_names = catalog.KNOWN_DATASETS["imagenet"].get_class_names()
-    ids, validation_ids = map_class_ids(class_names), catalog.read_imagenet_list("validation_labels.txt")
+    ids, validation_ids = (
+        {name: index for index, name in enumerate(class_names)},
+        catalog.read_imagenet_list("validation_labels.txt"),
+    )
     names, containers, splits = [], [], []
     labels, spans = array.array("q"), array.array("q")
     for split, split_path in _find_split_paths(path).items():
@@ -49,7 +53,7 @@ def read_source(path: str) -> Source:
 
     def read_row(row: int) -> str | bytes:
         start, length = spans[2 * row : 2 * row + 2]
-        if length == _WHOLE_FILE:
+        if length == _UNARCHIVED:
             return containers[row]
         with open(containers[row], "rb") as file:
             file.seek(start)
@@ -59,8 +63,8 @@ def read_source(path: str) -> Source:
     file_status = files.stat_files(file_paths)
     source_digest = files.compute_listing_digest(file_paths, path, file_status)
     root = os.path.dirname(path) if path in _find_split_paths(path).values() else path
-    return Source(
-        class_names,
+    return Manifest(
+        tasks.create_task(class_names),
         names,
         np.array(labels, np.int64),
         splits,
@@ -93,7 +97,7 @@ def _list_entries(split_path: str) -> Iterator[_Entry]:
     archives = [split_path]
     if os.path.isdir(split_path):
         image_paths = decoding.find_images([split_path])
-        yield from ((path, path, 0, _WHOLE_FILE) for path in image_paths)
+        yield from ((path, path, 0, _UNARCHIVED) for path in image_paths)
         archives = [] if image_paths else files.list_matching_files(split_path, "*.tar")
     for path in archives:
         try:

@@ -3,17 +3,18 @@
 import numpy as np
 
 from densenet_slim.data import catalog
-from densenet_slim.data.manifest import Source, build_array_source, map_files_by_name
+from densenet_slim.data.manifest import Manifest
+from densenet_slim.data.sources.public.arrays import build_array_manifest, map_files_by_name
 from densenet_slim.utils.errors import UserError
 
 
-def read_source(path: str) -> Source:
+def read_manifest(path: str) -> Manifest:
     """Reads each file present under `path` as one split. Raises UserError if there is none or one is corrupt."""
     spec, paths = catalog.KNOWN_DATASETS["svhn"], map_files_by_name(path)
     parts = [(file, split, *_read_mat_file(file)) for split in spec.splits if (file := paths.get(f"{split}_32x32.mat"))]
     if not parts:
         raise UserError(f"{path} has no train_32x32.mat, test_32x32.mat or extra_32x32.mat")
-    return build_array_source(spec.get_class_names(), parts)
+    return build_array_manifest(spec.get_class_names(), parts)
 
 
 def _read_mat_file(file: str) -> tuple[np.ndarray, np.ndarray]:

@@ -5,17 +5,21 @@ import re
 from collections.abc import Sequence
 
 from densenet_slim.data.images import decoding
+from densenet_slim.data.manifest import UNLISTED
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.data.sources import split_names
 from densenet_slim.data.sources.split_names import SPLIT_ALIASES
 from densenet_slim.data.sources.tables import csv_table
-from densenet_slim.data.sources.tables.csv_table import Table, normalize_cell
+from densenet_slim.data.sources.tables.csv_table import Table
+from densenet_slim.data.sources.tables.image_locator import SuffixIndex
 from densenet_slim.utils import files
-from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.errors import InapplicableSettingError, UserError
 from densenet_slim.utils.progress import format_truncated_list
+from densenet_slim.utils.text import normalize_cell
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 FOLD_COLUMNS = ("fold", "folds", "kfold", "foldid", "cvfold")
-UNLISTED = ""  # The split of a row that no list file names.
+_ADVICE = "choose the lists with --split_lists=train=FILE,test=FILE, or pass --split_lists=none"
 
 
 def parse_split_column(table: Table, column: str, validation_fold: int | None) -> list[str]:
@@ -39,75 +43,71 @@ def parse_split_column(table: Table, column: str, validation_fold: int | None) -
                 "test; correct it, or pass --split_column=none"
             )
     if validation_fold is not None:
-        raise UserError(f"--validation_fold requires a column of fold numbers, but {column!r} has split names")
+        raise InapplicableSettingError(
+            "validation_fold", f"--validation_fold requires a column of fold numbers, but {column!r} has split names"
+        )
     return [SPLIT_ALIASES[cell] for cell in cells]
 
 
-def read_split_lists(
-    table: Table, cells: Sequence[str], paths: Sequence[str], flag_values: list[str] | None
-) -> tuple[list[str], list[str]] | None:
-    """Assigns rows to splits by files that list one image per line.
+def apply_split_lists(
+    paths: Sequence[str], splits: list[str], documents: Sequence[str], settings: DataSettings
+) -> tuple[list[str], list[str]]:
+    """Assigns images to splits by --split_lists, or else by those `documents` that are lists named like a split.
 
     Args:
-        table: The table. Without `flag_values`, the lists are the files beside it whose names state a split.
-        cells: Each row's cell in the path column.
-        paths: Each row's path, relative to the image directory.
-        flag_values: --split_lists, as SPLIT=FILE items.
+        paths: Each row's image. A line of a list is the end of a path, with or without the extension.
+        splits: Each row's split so far. Lists that were detected must agree with any but train.
+        documents: The files that could be lists.
+        settings: The data settings.
 
     Returns:
-        Each row's split or UNLISTED, and the files. None if there are no lists for two splits beside the table.
+        Each row's split, which is UNLISTED for a row that a train list omits, and the lists that were used.
 
     Raises:
-        UserError: `flag_values` is invalid, a list names no row, or a row is in lists of two splits.
+        UserError: If --split_lists is invalid, a list names no image, or an image would be in two splits.
     """
-    candidates = _parse_flag(flag_values) if flag_values else _find_lists(table.path)
-    if not candidates:
-        return None
-    rows_by_name: dict[str, set[int]] = {}
-    for row, (cell, path) in enumerate(zip(cells, paths, strict=True)):
-        for name in map(_normalize_entry, (cell, path, os.path.basename(path))):
-            rows_by_name.setdefault(name, set()).add(row)
-    lists = {}
-    for path, split in candidates.items():
-        entries = {_normalize_entry(line.strip().strip(',;"')) for line in csv_table.read_text(path).splitlines()}
-        if rows := set().union(*(rows_by_name.get(entry, ()) for entry in entries)):
-            lists[path] = split, rows
-        elif flag_values or not any(entries):
-            raise UserError(f"no line of {path} names an image of {table.path}; correct it, or set --split_lists")
-    splits_with_lists = {split for split, _ in lists.values()}
-    if not flag_values and len(splits_with_lists) < 2:
-        return None
-    splits = [UNLISTED] * len(cells)
-    for path, (split, rows) in lists.items():
-        for row in sorted(rows):
-            if splits[row] not in (UNLISTED, split):
+    is_given, index, listed = bool(settings.split_lists), SuffixIndex(list(dict.fromkeys(paths))), dict[str, str]()
+    has_own_splits, used = set(splits) != {"train"}, {}
+    for list_path, split in (_parse_flag(settings.split_lists or []) if is_given else _find_lists(documents)).items():
+        entries = filter(None, (line.strip().strip(',;"') for line in csv_table.read_text(list_path).splitlines()))
+        matches = [path for entry in entries for path in index.find_longest(decoding.remove_image_extension(entry))]
+        if not matches and (is_given or not os.path.getsize(list_path)):
+            raise UserError(f"no line of {list_path} names one of the images; correct it, or set --split_lists")
+        for path in matches:
+            used[list_path] = split
+            if listed.setdefault(path, split) != split:
+                raise UserError(f"{list_path} lists {path}, which is also in the {listed[path]} list; {_ADVICE}")
+    if not used:
+        return splits, []
+    if has_own_splits and not is_given:
+        for path, split in zip(paths, splits, strict=True):
+            if listed.get(path, split) not in (split, "train" if split == "validation" else split):
                 raise UserError(
-                    f"{path} lists {cells[row]!r}, which is also in the {splits[row]} list; choose the lists with "
-                    "--split_lists=train=FILE,test=FILE, or pass --split_lists=none"
+                    f"{path} is in {split}, but also in the {listed[path]} list of {', '.join(used)}; {_ADVICE}"
                 )
-            splits[row] = split
-    return [split or (UNLISTED if "train" in splits_with_lists else "train") for split in splits], list(lists)
-
-
-def _normalize_entry(name: str) -> str:
-    return decoding.remove_image_extension(normalize_cell(name).replace("\\", "/").removeprefix("./"))
+        return splits, list(used)
+    if not is_given and set(used.values()) == {"train"} and len(listed) < len(set(paths)):
+        raise UserError(f"{', '.join(used)} lists only some images, and no list has the others; {_ADVICE}")
+    default, keeps_folds = (
+        UNLISTED if "train" in used.values() else "train",
+        settings.split_column or settings.validation_fold is not None,
+    )
+    pairs = zip((listed.get(path, default) for path in paths), splits, strict=True)
+    return [own if split == "train" and keeps_folds else split for split, own in pairs], list(used)
 
 
 def _parse_flag(values: list[str]) -> dict[str, str]:
     lists = {}
-    for value in values:
-        split, _, path = value.partition("=")
+    for split, _, path in (value.partition("=") for value in values if values != ["none"]):
         if split.lower() not in SPLIT_ALIASES or not os.path.isfile(files.make_absolute(path)):
             raise UserError(
-                f"--split_lists: {value!r} must be train, validation or test, then '=' and an existing file"
+                f"--split_lists: '{split}={path}' must be train, validation or test, '=' and an existing file"
             )
         lists[files.make_absolute(path)] = SPLIT_ALIASES[split.lower()]
     return lists
 
 
-def _find_lists(table_path: str) -> dict[str, str]:
-    directory = os.path.dirname(table_path)
-    splits = {path: split_names.find_split(os.path.basename(path)) for path in csv_table.list_text_files(directory)}
-    lists = {path: split for path, split in splits.items() if split and path != table_path}
-    lists = {path: split for path, split in lists.items() if not csv_table.has_several_columns(path)}
-    return lists if len(set(lists.values())) > 1 else {}
+def _find_lists(documents: Sequence[str]) -> dict[str, str]:
+    texts = (path for path in documents if path.lower().endswith(csv_table.TEXT_SUFFIXES))
+    splits = {path: split_names.find_split(os.path.basename(path)) for path in texts}
+    return {path: split for path, split in splits.items() if split and not csv_table.has_several_columns(path)}

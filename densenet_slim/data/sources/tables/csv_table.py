@@ -5,24 +5,21 @@ import csv
 import dataclasses
 import io
 import itertools
+import json
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
 from densenet_slim.data.images import decoding
-from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.errors import InapplicableSettingError, UserError
 from densenet_slim.utils.progress import format_truncated_list
+from densenet_slim.utils.text import normalize_name, unescape_formula
 
 MAX_BYTES = 1 << 30
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _HEAD_CHARACTERS = 1 << 20
-
-
-def normalize_name(name: str) -> str:
-    """Removes case, spaces and punctuation from a column name, so that 'Patient ID' equals 'patient_id'."""
-    return re.sub(r"[\W_]", "", name.casefold()) or name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +46,9 @@ class Table:
         """Returns the column that matches `name`, the value of --`flag`. Raises UserError unless exactly one does."""
         matches = [column for column in self.columns if normalize_name(column) == normalize_name(name)]
         if name not in self.columns and len(matches) != 1:
-            raise UserError(f"--{flag}: {self.path} has no column {name!r}; it has {self.format_columns()}")
+            raise InapplicableSettingError(
+                flag, f"--{flag}: {self.path} has no column {name!r}; it has {self.format_columns()}"
+            )
         return name if name in self.columns else matches[0]
 
     def find_column(self, flag_value: str | None, default_names: Sequence[str], flag: str) -> str | None:
@@ -67,23 +66,33 @@ class Table:
 
 
 def list_text_files(directory: str) -> list[str]:
-    """Returns the sorted readable .csv, .tsv and .txt files in `directory` that are not hidden."""
+    """Returns the sorted readable tables and lists in `directory` that are not hidden."""
     names = os.listdir(directory) if os.access(directory, os.R_OK) else []
-    names = [name for name in names if name.lower().endswith((".csv", ".tsv", ".txt")) and name[0] != "."]
+    names = [name for name in names if name.lower().endswith(TEXT_SUFFIXES) and name[0] != "."]
     paths = (os.path.join(directory, name) for name in sorted(names))
     return [path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)]
 
 
 def has_several_columns(path: str) -> bool:
     """Returns whether the first lines of a file are those of a table. In a .txt file, a cell must name an image."""
-    with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
-        lines = _list_first_lines(file.read(_HEAD_CHARACTERS))
-    for line in [line for line in lines if line.strip(_DELIMITERS + '" \r\n')][-2:]:
+    for line in [line for line in _list_first_lines(read_start(path)) if line.strip(_DELIMITERS + '" \r\n')][-2:]:
         for delimiter, cells in _split_line(line, _DELIMITERS + " "):
-            is_delimited = delimiter != " " and path.lower().endswith("sv")
+            is_delimited = delimiter != " " and path.lower().endswith(("sv", ".jsonl"))
             if is_delimited or any(map(decoding.has_image_extension, cells[: 1 if delimiter == " " else None])):
                 return True
     return False
+
+
+def read_start(path: str, character_count: int = _HEAD_CHARACTERS) -> str:
+    """Returns the start of a file of any encoding, to decide whether to read it. `read_text` is strict."""
+    with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
+        return file.read(character_count).replace("\0", "")
+
+
+def list_header_names(path: str) -> set[str]:
+    """Returns the cells of the lines that could be a header, in the form of `normalize_name`."""
+    lines = _list_first_lines(read_start(path))
+    return {normalize_name(cell) for line in lines for cell in re.split(f"[{_DELIMITERS}:]", line)}
 
 
 def read_text(path: str) -> str:
@@ -111,6 +120,8 @@ def read_table(path: str, known_names: Sequence[Sequence[str]], has_image: Calla
         UserError: The file is too large, is not UTF-8 or is malformed.
     """
     text = read_text(path)
+    if path.lower().endswith(".jsonl"):
+        return _parse_json_lines(path, text)
     first_lines = _list_first_lines(text[:_HEAD_CHARACTERS])
     header_line, delimiter, header = _find_header(first_lines, known_names) or _find_rows(path, first_lines, has_image)
     if not (has_header := bool(header)):
@@ -137,6 +148,23 @@ def read_table(path: str, known_names: Sequence[Sequence[str]], has_image: Calla
     if not lines:
         raise UserError(f"{path} has no rows below its header")
     return Table(path, columns, lines, has_header)
+
+
+def _parse_json_lines(path: str, text: str) -> Table:
+    rows: dict[int, dict[str, str]] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            cells = {name: value for name, value in json.loads(line.strip() or "{}").items() if value is not None}
+        except (ValueError, AttributeError, RecursionError):
+            raise UserError(f"{path}, line {number}: not a JSON object") from None
+        if cells:
+            rows[number] = {
+                name: x.strip() if isinstance(x, str) else json.dumps(x, ensure_ascii=False)
+                for name, x in cells.items()
+            }
+    if not (names := dict.fromkeys(name for row in rows.values() for name in row)):
+        raise UserError(f"{path} has no rows")
+    return Table(path, {name: [row.get(name, "") for row in rows.values()] for name in names}, list(rows))
 
 
 def _list_first_lines(text: str) -> list[str]:
@@ -202,16 +230,7 @@ def _read_rows(path: str, text: str, delimiter: str, skipped_line_count: int) ->
     line = skipped_line_count + 1
     try:
         for cells in reader:
-            yield line, [cell.strip() for cell in cells]
+            yield line, [unescape_formula(cell.strip()) for cell in cells]
             line = skipped_line_count + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: not valid CSV ({error}); check its quotes") from None
-
-
-def normalize_cell(cell: str) -> str:
-    """Returns the canonical form of a value: 3 for 3.0 and 3E+00, and NFC for text."""
-    if re.fullmatch(r"[-+]?\d(\.\d+)?[eE]\+0\d", cell) and float(cell).is_integer():
-        return str(int(float(cell)))
-    if integer_match := re.fullmatch(r"([-+\u2212]?\d+)[.,]0{1,2}", cell):
-        return integer_match[1]
-    return unicodedata.normalize("NFC", cell.replace("\r\n", "\n").replace("\u00a0", " "))

@@ -3,12 +3,15 @@
 import collections
 import functools
 import os
+import re
+import urllib.parse
 from collections.abc import Sequence
 
 from densenet_slim.data.images import decoding
 from densenet_slim.data.sources import masks, split_names
-from densenet_slim.data.sources.tables.csv_table import Table, normalize_cell
+from densenet_slim.data.sources.tables.csv_table import Table
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.text import normalize_cell
 
 
 class SuffixIndex:
@@ -30,23 +33,31 @@ class SuffixIndex:
                     index[name].append(path)
         return self._paths_by_suffix[depth].get(key, ())
 
+    def find_longest(self, cell: str) -> Sequence[str]:
+        """Like `find`. If no path ends with all of `cell`, it omits leading directories, but keeps the innermost."""
+        parts = cell.replace("\\", "/").split("/")
+        return next(filter(None, (self.find("/".join(parts[start:])) for start in range(max(len(parts) - 1, 1)))), ())
+
 
 class ImageLocator:
     """Resolves cells below the directory `root`, which is listed at most once, when a cell is not a path."""
 
-    def __init__(self, root: str, can_search: bool = True) -> None:
-        self.root, self._can_search = root, can_search
+    def __init__(self, root: str) -> None:
+        self.root = root
 
     def has_image(self, cell: str) -> bool:
         """Returns whether `cell` names at least one image."""
         if not cell or "\0" in cell:
             return False
-        return (decoding.has_image_extension(cell) and os.path.isfile(self._join(cell))) or bool(self._index.find(cell))
+        if decoding.has_image_extension(cell) and os.path.isfile(self._join(cell)):
+            return True
+        return bool(self._index.find(cell) or self._remove_prefix(cell))
 
-    def resolve_column(self, table: Table, column: str, split: str | None = None) -> list[str]:
-        """Returns the path of each row's image. That of a missing image does not exist.
+    def resolve_column(self, table: Table, column: str, split: str | None = None) -> tuple[Table, list[str]]:
+        """Returns the table with a row for each image, and the images' paths. That of a missing image does not exist.
 
-        Among files of one name, the only one in a directory of `split` is selected.
+        A cell that is a directory stands for every image in it. Among files of one name, the only one in a directory
+        of `split` is selected.
 
         Raises:
             UserError: A cell is empty or names several files, or no image exists.
@@ -57,12 +68,17 @@ class ImageLocator:
                 raise UserError(f"{table.locate_row(row)}: {column!r} contains no path")
         paths = list(map(self._join, cells))
         missing_rows = [row for row, path in enumerate(paths) if not os.path.isfile(path)]
-        # Where most cells are paths, a missing file must not be replaced by a namesake in another directory.
-        is_searched = self._can_search and 2 * len(missing_rows) >= len(paths)
-        unresolved_rows = []
+        # Where most cells are paths, a missing file must not be replaced by one of its name in another directory.
+        is_searched, unresolved_rows, directory_images = 2 * len(missing_rows) >= len(paths), [], {}
+        cell_by_path: dict[str, str] = {}
         for row in missing_rows:
+            location = f"{table.locate_row(row)}: {cells[row]!r}"
             if is_searched and (matches := self._index.find(cells[row])):
-                paths[row] = self._select_match(matches, split, f"{table.locate_row(row)}: {cells[row]!r}")
+                paths[row] = self._select_match(matches, split, location)
+            elif path := paths[row] if os.path.isdir(paths[row]) else is_searched and self._remove_prefix(cells[row]):
+                if cell_by_path.setdefault(path, cells[row]) != cells[row]:
+                    raise UserError(f"{location} and {cell_by_path[path]!r} would both be {path}; set --image_dir")
+                directory_images[row] = _list_images(path) if os.path.isdir(path) else [path]
             else:
                 unresolved_rows.append(row)
         if len(unresolved_rows) == len(paths):
@@ -76,13 +92,22 @@ class ImageLocator:
                 raise UserError(
                     f"{table.locate_row(row)}: {cells[row]!r} is not an image file; correct or delete the row"
                 )
-        return paths
+        if not directory_images:
+            return table, paths
+        pairs = [(row, image) for row, path in enumerate(paths) for image in directory_images.get(row) or [path]]
+        return table.select_rows([row for row, _ in pairs]), [image for _, image in pairs]
+
+    def _remove_prefix(self, cell: str) -> str | None:
+        """Returns the longest end of `cell`, such as of a URL or another machine's path, that exists below `root`."""
+        for text in dict.fromkeys([cell, urllib.parse.unquote(cell)]):
+            starts = (match.end() for match in re.finditer(r"[/\\=](?=[^/\\.\0])", text) if "\0" not in text)
+            if path := next(filter(os.path.exists, (self._join(text[start:]) for start in starts)), None):
+                return path
+        return None
 
     @functools.cached_property
     def _index(self) -> SuffixIndex:
-        paths = decoding.find_images([self.root]) if self._can_search and os.path.isdir(self.root) else []
-        mask_paths, _ = masks.find_masks(paths, self.root)
-        return SuffixIndex([path for path in paths if path not in mask_paths])
+        return SuffixIndex(_list_images(self.root) if os.path.isdir(self.root) else [])
 
     def _join(self, cell: str) -> str:
         return os.path.normpath(os.path.join(self.root, os.fsdecode(cell.replace("\\", "/").encode())))
@@ -98,3 +123,9 @@ class ImageLocator:
                 "a directory that contains only one of them"
             )
         return matches[0]
+
+
+def _list_images(directory: str) -> list[str]:
+    paths = decoding.find_images([directory])
+    mask_paths, _ = masks.find_masks(paths, directory)
+    return [path for path in paths if path not in mask_paths]

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-from densenet_slim.data.options import CsvOptions
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.data.sources.tables import csv_file
-from densenet_slim.data.sources.tables.csv_table import normalize_cell
 from densenet_slim.data.sources.tables.image_locator import SuffixIndex
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
-
-_DEFAULT_OPTIONS = CsvOptions()
+from densenet_slim.utils.text import normalize_cell
 
 
 def read_table_columns(
-    path: str, filenames: Sequence[str], columns: Sequence[str], csv: CsvOptions = _DEFAULT_OPTIONS
+    path: str, filenames: Sequence[str], columns: Sequence[str], settings: DataSettings
 ) -> dict[str, list[str | None]]:
     """Returns the text of each of `columns` for each image, with None for an image without a row. No image is opened.
 
@@ -21,7 +19,7 @@ def read_table_columns(
         path: The table. A cell matches an image if either is a suffix of the other, with or without the extension.
         filenames: The images, as in `Dataset.list_filenames`.
         columns: Column names, in any case and punctuation. They are the keys of the result.
-        csv: Its `path_column` is used.
+        settings: Its `path_column` is used.
 
     Raises:
         UserError: The table is invalid, lacks a column or names none of the images, or its rows are ambiguous.
@@ -33,14 +31,14 @@ def read_table_columns(
         parts = cell.replace("\\", "/").removeprefix("./").split("/")
         for start in range(len(parts)):
             matches = index.find("/".join(parts[start:]))
-            if whole_matches := [name for name in matches if name.count("/") == len(parts) - start - 1]:
-                return start, whole_matches
+            if full_matches := [name for name in matches if name.count("/") == len(parts) - start - 1]:
+                return start, full_matches
             if matches and not start:
                 return matches[0].count("/") + 1 - len(parts), matches
         return 0, ()
 
     path = files.make_absolute(path)
-    table, path_column = csv_file.read_table(path, csv, lambda cell: bool(find_names(cell)[1]))
+    table, path_column = csv_file.read_table(path, settings, lambda cell: bool(find_names(cell)[1]))
     cells_by_column = {column: table.columns[table.get_column(column, "subgroup_columns")] for column in columns}
     cells = table.columns[path_column]
     row_by_name: dict[str, tuple[int, int]] = {}

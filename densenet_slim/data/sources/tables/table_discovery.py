@@ -3,13 +3,15 @@
 import dataclasses
 import os
 import re
+from collections.abc import Sequence
 
 from densenet_slim.data import catalog
-from densenet_slim.data.manifest import Source
-from densenet_slim.data.options import SourceOptions
+from densenet_slim.data.manifest import Manifest
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.data.sources import split_names
 from densenet_slim.data.sources.tables import csv_file, csv_table
 from densenet_slim.data.sources.tables.csv_file import ImageTable
+from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.progress import format_truncated_list
 
@@ -35,27 +37,37 @@ def list_tables(root: str) -> dict[str, str | None]:
     }
 
 
-def read_source(root: str, tables: dict[str, str | None], options: SourceOptions) -> Source:
-    """Reads the result of `list_tables`. Raises UserError if several tables could label the same images."""
-    splits = {split for split in tables.values() if split}
+def read_manifest(
+    root: str, tables: dict[str, str | None], settings: DataSettings, documents: Sequence[str]
+) -> tuple[Manifest, list[str]]:
+    """Reads the result of `list_tables`, and returns the manifest and the files among `documents` that it used.
+
+    Raises:
+        UserError: If several tables could label the same images.
+    """
+    splits = sorted({split for split in tables.values() if split}, key=catalog.SPLITS.index)
     if len(splits) < 2:
-        path = _select_table(root, list(tables))
-        return _add_message(csv_file.read_source(path, options), f"Labels are from {os.path.relpath(path, root)}")
-    parts = {
-        split: read_split_table(root, tables, split, options) for split in sorted(splits, key=catalog.SPLITS.index)
-    }
-    if "test" in parts and not csv_file.has_labels(parts["test"], next(iter(parts.values())), options):
-        del parts["test"]
-    table, row_splits = csv_file.join_tables(parts, csv_file.create_locator(root, options).root)
-    source = csv_file.build_source(table, options, row_splits)
-    names = ", ".join(os.path.relpath(part.table.path, root) for part in parts.values())
-    return _add_message(source, f"Labels and splits are from {names}")
+        table, row_splits = csv_file.read_image_table(_select_table(root, list(tables)), settings), None
+        paths = [table.table.path]
+    else:
+        parts = {split: read_split_table(root, tables, split, settings) for split in splits}
+        is_labeled = settings.label_pattern or "test" not in parts
+        if not (is_labeled or csv_file.has_labels(parts["test"], parts[splits[0]], settings)):
+            del parts["test"]
+        table, row_splits = csv_file.join_tables(parts, files.make_absolute(settings.image_dir or root))
+        paths = [part.table.path for part in parts.values()]
+    manifest, used = csv_file.build_manifest(table, settings, [x for x in documents if x not in paths], row_splits)
+    message = (
+        f"Labels{' and splits' * bool(row_splits)} are from {', '.join(os.path.relpath(path, root) for path in paths)}"
+    )
+    return dataclasses.replace(manifest, messages=[message, *manifest.messages]), paths + used
 
 
-def read_split_table(root: str, tables: dict[str, str | None], split: str, options: SourceOptions) -> ImageTable:
+def read_split_table(root: str, tables: dict[str, str | None], split: str, settings: DataSettings) -> ImageTable:
     """Reads the one table of `split` among `tables`. Raises UserError if there are several."""
-    path = _select_table(root, [path for path in tables if tables[path] == split])
-    return csv_file.read_image_table(path, csv_file.create_locator(os.path.dirname(path), options), options.csv, split)
+    return csv_file.read_image_table(
+        _select_table(root, [path for path in tables if tables[path] == split]), settings, split
+    )
 
 
 def _select_table(root: str, paths: list[str]) -> str:
@@ -63,7 +75,3 @@ def _select_table(root: str, paths: list[str]) -> str:
         names = format_truncated_list([os.path.relpath(path, root) for path in paths])
         raise UserError(f"{root}: each of {names} could contain the labels; pass one as --source or --dataset_dir")
     return paths[0]
-
-
-def _add_message(source: Source, message: str) -> Source:
-    return dataclasses.replace(source, messages=[message, *source.messages])

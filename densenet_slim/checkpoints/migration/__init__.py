@@ -1,0 +1,1 @@
+"""Migrates what earlier releases stored, where it is opened. No other package knows an earlier model format."""
