@@ -117,7 +117,7 @@ def measure_analysis(image_count: int, class_count: int) -> dict[str, Any]:
     labels[:copy_count], thumbnails = labels[-copy_count:], np.clip(fields * 300 + 128, 0, 255).astype(np.uint8)
     del fields, array
     hashes = np.arange(image_count, dtype=np.uint64)
-    arrays = analysis.ImageArrays(latents @ basis, thumbnails, labels, class_count, hashes, np.zeros_like(hashes))
+    arrays = analysis.ImageArrays(latents @ basis, thumbnails, labels[:, None], hashes, np.zeros_like(hashes))
     start, cpu_start = time.monotonic(), time.process_time()
     set_ids = analysis.analyze_images(arrays).duplicates.set_ids
     return {

@@ -11,17 +11,15 @@ import sys
 import numpy as np
 from scipy import special
 
-from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.evaluation import figures, scores
-from densenet_slim.nets.specs import DenseNetSpec
+from densenet_slim import tasks
+from densenet_slim.tasks.base import RAW_SUFFIX
 from densenet_slim.tasks.scoring import statistics
-from densenet_slim.transforms.transform import Transform
 
 SEPARATION = 1.8  # between the classes' mean scores, in standard deviations
 PREVALENCE = 0.4
 CORRELATION = 0.6  # of the scores within a group
 _SECOND_MODEL_NOISE = 0.5
-_CARD = ModelCard(DenseNetSpec("simulated", (1,), 4, 8, "small"), Transform(16), ("negative", "positive"))
+_TASK = tasks.create_task(("negative", "positive"))
 _BLOCK_SIZE = 500
 _POPULATION_SIZE = 2_000_000
 
@@ -37,8 +35,8 @@ def simulate_margins(random: np.random.Generator, group_sizes: np.ndarray) -> tu
 def estimate_headline(labels: np.ndarray, groups: np.ndarray, margins: np.ndarray) -> dict[str, statistics.Estimate]:
     """Returns eval's estimates for a model whose logits differ by SEPARATION * `margins`."""
     logits = np.stack([np.zeros_like(margins), SEPARATION * margins], 1)
-    per_image = scores.collect_scores(_CARD, labels, [logits]).per_image
-    return figures.estimate_figures(labels, per_image, statistics.Units(groups), 2, 1).headline
+    headline = _TASK.collect_scores(labels, [logits]).estimate_metrics(statistics.Units(groups)).headline
+    return {name: estimate for name, estimate in headline.items() if estimate}
 
 
 def compute_true_values() -> dict[str, float]:
@@ -78,7 +76,7 @@ def measure_coverage(
 
 def main(block_count: int) -> None:
     population = estimate_headline(*simulate_margins(np.random.default_rng(10**6), np.ones(_POPULATION_SIZE, int)))
-    true_values = {name: each.value for name, each in population.items() if not name.endswith(figures.RAW_SUFFIX)}
+    true_values = {name: each.value for name, each in population.items() if not name.endswith(RAW_SUFFIX)}
     true_values |= compute_true_values()
     del true_values["recall_5"]
     cases = {"independent": (False, True), "groups": (True, True), "groups ignored": (True, False)}

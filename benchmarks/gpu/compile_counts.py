@@ -58,9 +58,10 @@ def lower_step(model_name: str, size: int, batch_size: int, backend: Backend, op
         images = np.random.default_rng(0).integers(0, 256, (batch_size, side, side, 3), np.uint8)
         np.savez(f"{directory}/data.npz", train_images=images, train_labels=np.arange(batch_size) % 10)
         options = TrainOptions(
-            f"{directory}/run",
-            f"{directory}/data.npz",
-            overrides={"batch_size": batch_size, "optimizer": optimizer},
+            train_dir=f"{directory}/run",
+            dataset_dir=f"{directory}/data.npz",
+            batch_size=batch_size,
+            optimizer=optimizer,
             model_name=model_name,
             train_image_size=size,
             recipe="fast",

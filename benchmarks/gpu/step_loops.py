@@ -73,12 +73,9 @@ def _create_inference_loop(settings: dict[str, Any]) -> Loop:
     import tensorflow as tf
 
     from densenet_slim.checkpoints import loading
-    from densenet_slim.checkpoints.options import LoadOptions
     from densenet_slim.inference.gpu_executor import GpuExecutor
 
-    executor = GpuExecutor(
-        loading.load_checkpoint(settings["weights"], LoadOptions()), tf.bfloat16, settings["backend"]
-    )
+    executor = GpuExecutor(loading.load_checkpoint(settings["weights"]), tf.bfloat16, settings["backend"])
     run_batch = functools.partial(executor.run_batch, "Logits", tf.identity(_make_pixels(settings)))
     return run_batch, np.asarray, _get_tensorflow_peak_bytes
 

@@ -16,8 +16,8 @@ Options = AuditOptions
 def run(options: Options) -> AuditResult:
     """Audits a data set, writes audit.csv, audit.html and manifest.csv to `audit_dir`, and returns the findings."""
     store_factory.check_location(options)
-    store_factory.check_source_flags(options)
     early_checks.check_model(options.checkpoint_path, options)
+    store_factory.check_source_flags(options)
     from densenet_slim.audit import auditor
 
     return auditor.audit_dataset(options)

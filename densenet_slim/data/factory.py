@@ -28,7 +28,7 @@ class DatasetReader:
 
     def __init__(self, store: RecordStore, settings: DataSettings) -> None:
         self.store, self._settings = store, settings
-        self.open_split = functools.cache(self.read_split)
+        self._splits: dict[str, Dataset] = {}
         window = settings.intensity_range
         if store.intensity_range and window not in (None, store.intensity_range):
             raise UserError(
@@ -81,9 +81,13 @@ class DatasetReader:
             filter(store.is_labeled, store.shards) if store.name.startswith(catalog.TFDS_PREFIX) else store.shards
         )
 
+    def open_split(self, split: str) -> Dataset:
+        """Returns the result of `read_split`, which is called once."""
+        return self._splits.get(split) or self._splits.setdefault(split, self.read_split(split))
+
     @files.convert_io_errors()
     def read_split(self, split: str, reader: Any = None) -> Dataset:
-        """Returns `split`, with its index loaded and its labels validated. `open_split` caches the result."""
+        """Returns `split`, with its index loaded and its labels validated."""
         store, index, settings = self.store, self.store.get_index(split), self._stored
         if self._regroups:
             pattern, namespace = self._settings.group_pattern or "", self._settings.group_namespace

@@ -119,7 +119,7 @@ def build_file_manifest(
             )
     for reason, rows in excluded.items():
         examples = "; ".join(cells.locate_row(row).removeprefix(os.path.join(root, "")) for row in rows[:3])
-        messages = [*messages, f"Excluded {len(rows):,} images that {reason}, such as {examples}"] if rows else messages
+        messages = [*messages, f"Excluded {len(rows):,} rows that {reason}, such as {examples}"] if rows else messages
     rows = [row_by_key[key] for key in sorted(row_by_key)]
     if not (names := [paths[row] for row in rows]):
         raise UserError(f"{cells.path} has no labeled image in any split")

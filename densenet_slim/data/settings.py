@@ -103,8 +103,8 @@ class DataSettings(TaskSettings):
 
     def encode_for_model(self, is_grouped: bool) -> dict[str, Any]:
         """Returns `ModelCard.data_settings`: those that hold for other data too, and that the card lacks elsewhere."""
-        omitted = ["image_dir", "label_mode", "intensity_window", *["split_lists"] * (self.split_lists != ["none"])]
-        return ({"group_column": None} if is_grouped else {}) | self.remove(omitted).encode()
+        stored = self.remove_paths().remove(["label_mode", "intensity_window"]).encode()
+        return ({"group_column": None} if is_grouped else {}) | stored
 
     def inherit(self, stored: Mapping[str, Any]) -> Self:
         """Adds the `stored` settings that are not given. Alternatives, such as two ways to group, count as one."""
@@ -116,6 +116,9 @@ class DataSettings(TaskSettings):
 
     def remove(self, names: Collection[str]) -> Self:
         return dataclasses.replace(self, inherited=self.inherited.difference(names), **dict.fromkeys(names))
+
+    def remove_paths(self) -> Self:
+        return self.remove(["image_dir"] if self.split_lists == ["none"] else ["image_dir", "split_lists"])
 
     def restrict(self, source: str | None, allowed: Collection[str] = ()) -> Self:
         """Removes the inherited settings that apply neither to that kind of `source` nor are `allowed`.

@@ -92,7 +92,7 @@ def _open_source(path: str, settings: DataSettings) -> RecordStore:
     manifest = source_factory.read_user_manifest(path, settings)
     lease = converter.convert_into_cache(path, manifest)
     store = record_store.open_converted(lease.directory)
-    return dataclasses.replace(store, settings=manifest.settings.encode(), lease=lease)
+    return dataclasses.replace(store, source_path=path, settings=manifest.settings.encode(), lease=lease)
 
 
 def _locate_unregistered_records(prefix: str | None, directory: str, settings: DataSettings) -> _Opener | None:

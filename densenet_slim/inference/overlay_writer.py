@@ -13,7 +13,7 @@ from densenet_slim.inference.image_files import Batch
 from densenet_slim.inference.predictor import Predictor
 from densenet_slim.utils import files, progress
 from densenet_slim.utils.errors import UserError
-from densenet_slim.utils.outputs import OutputGuard
+from densenet_slim.utils.outputs import OutputGuard, find_hashed_ancestor
 
 _OVERLAY_NAME = re.compile(r"(?s)(.*)\.\d+\.png")
 
@@ -46,8 +46,8 @@ class OverlayWriter:
         grad_cam.select_classes(predictor, np.zeros((0, predictor.card.num_classes)), class_name)
         self._predictor, self._directory = predictor, files.make_absolute(directory)
         self._root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-        runs = (model.card.run or {} for model in predictor.members or [predictor])
-        self._guard = OutputGuard("classify", [*arguments, *filter(None, (run.get("source_path") for run in runs))])
+        locations = [(model.card.run or {}).get("source_location") for model in predictor.members or [predictor]]
+        self._guard = OutputGuard("classify", [*arguments, *filter(None, [find_hashed_ancestor(directory, locations)])])
         self._guard.check_location(directory)
         existing = decoding.find_images([self._directory]) if os.path.isdir(self._directory) else []
         if foreign := next((path for path in existing if not _OVERLAY_NAME.fullmatch(path)), None):

@@ -183,9 +183,9 @@ class TrainingLoop:
             score = self._current_score
 
             def write_checkpoint() -> None:
-                card = dataclasses.replace(
-                    plan.card, run=run, task=_calibrate_task(plan, score) if score else plan.card.task
-                )
+                task = _calibrate_task(plan, score) if score else plan.card.task
+                fitted = {"cross_fitted_thresholds": rows} if (rows := task.cross_fitted_thresholds) else {}
+                card = dataclasses.replace(plan.card, run=run | fitted, task=task)
                 storage.write_checkpoint(directory, saved_step, tensors, card, keep)
 
             if is_latest:

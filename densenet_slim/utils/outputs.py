@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
@@ -76,6 +76,17 @@ class OutputGuard:
         directory, name = os.path.split(_resolve_path(path))
         entry = _load_manifest(directory, manifests).get(name)
         return bool(entry) and entry == [self._command, _compute_content_digest(os.path.join(directory, name))]
+
+
+def hash_path(path: str) -> str:
+    """Returns a digest by which `find_hashed_ancestor` recognizes `path`, and which does not disclose it."""
+    return files.compute_digest([_resolve_path(path)])
+
+
+def find_hashed_ancestor(path: str, digests: Collection[object]) -> str | None:
+    """Returns `path` or its parent directory whose `hash_path` is in `digests`, or None."""
+    ancestors = [*_list_ancestors(_resolve_path(path)), *_list_ancestors(files.make_absolute(path))]
+    return next((ancestor for ancestor in ancestors if hash_path(ancestor) in digests), None)
 
 
 def list_outputs(directory: str, command: str) -> list[str]:

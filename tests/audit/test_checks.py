@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
-from scipy import ndimage, spatial
+from scipy import ndimage, sparse, spatial
 from sklearn.datasets import load_digits
 from sklearn.preprocessing import normalize
 
@@ -30,9 +30,7 @@ def analyze(embeddings, labels, thumbnails=None, groups=None):
     hashes = np.arange(len(labels), dtype=np.uint64)
     thumbnails = np.zeros((len(labels), 32, 32), np.uint8) if thumbnails is None else thumbnails
     groups = np.zeros_like(hashes) if groups is None else groups.astype(np.uint64)
-    return analysis.analyze_images(
-        analysis.ImageArrays(embeddings, thumbnails, labels, labels.max() + 1, hashes, groups)
-    )
+    return analysis.analyze_images(analysis.ImageArrays(embeddings, thumbnails, labels[:, None], hashes, groups))
 
 
 def list_reported(scores):
@@ -103,15 +101,15 @@ def test_exactly_the_changed_labels_are_reported(counts, seed):
     true_labels = np.repeat([0, 1, 2], counts)
     labels, changed = true_labels.copy(), [0, 1, len(true_labels) - 1]
     labels[changed] = 1
-    scores = label_errors.score_labels(make_clusters(true_labels, seed), labels, np.arange(len(labels)), 3)
+    scores = label_errors.score_labels(make_clusters(true_labels, seed), labels[:, None], np.arange(len(labels)))
     assert list_reported(scores) == changed
-    assert scores.class_ids[changed].tolist() == [0, 0, 2]
+    assert scores.corrections[changed, 1].tolist() == [0, 0, 2]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_uninformative_embeddings_report_no_label(seed):
     labels = np.repeat([0, 1, 2], (150, 40, 10))
-    assert not list_reported(label_errors.score_labels(make_clusters(labels, seed, 0), labels, np.arange(200), 3))
+    assert not list_reported(label_errors.score_labels(make_clusters(labels, seed, 0), labels[:, None], np.arange(200)))
 
 
 @pytest.mark.parametrize("link", ["group", "duplicate"])
@@ -127,7 +125,7 @@ def test_folds_keep_components_whole_and_spread_rare_classes():
     random = np.random.default_rng(0)
     components, labels = random.permutation(300) // 3, random.integers(0, 2, 300)
     labels[np.unique(components, return_index=True)[1][::20]] = 2
-    folds = label_errors.assign_folds(labels, components)
+    folds = label_errors.assign_folds(sparse.csr_array(np.eye(3)[labels]), components)
     assert len(set(zip(components, folds, strict=True))) == 100
     assert len(set(folds[labels == 2])) == 5
 
@@ -140,9 +138,9 @@ def test_multi_label_errors_name_the_label_and_skip_masked_cells():
     )
     labels[[0, 1], [1, 3]] ^= 1
     labels[2], labels[100:200, 2] = -1, -1
-    scores = label_errors.score_labels(embeddings, labels, np.arange(300), 4)
-    assert list_reported(scores) == [0, 1] and scores.class_ids[:2].tolist() == [1, 3]
-    assert np.isnan(scores.probabilities[2]) and scores.is_checked.tolist() == [False, True, True, True]
+    scores = label_errors.score_labels(embeddings, labels, np.arange(300))
+    assert list_reported(scores) == [0, 1] and scores.corrections[:2, 0].tolist() == [1, 3]
+    assert np.isnan(scores.probabilities[2]) and scores.is_checked.any(1).tolist() == [False, True, True, True]
 
 
 def test_an_outlier_is_not_hidden_by_its_own_group():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from densenet_slim.checkpoints.class_mapping import align_labels, get_default_class_names, map_class_ids
 from densenet_slim.data import factory
 from densenet_slim.utils.errors import UserError
+from tests.helpers.evaluation import make_card
 
 WORDS = get_default_class_names(1000)
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -32,14 +33,14 @@ def make_dataset(names, labels):
 def test_imagenet_is_never_off_by_one(outputs, spelling, background, labels_offset):
     names = factory.get_class_names("imagenet", None) if spelling == "wordnet" else ["background", *WORDS]
     data = make_dataset(names[1 - background :], np.arange(1000) + background)
-    actual = align_labels(get_default_class_names(outputs), False, data, labels_offset)
+    actual = align_labels(make_card(None, None, get_default_class_names(outputs), False), data, labels_offset)
     assert actual.tolist() == list(range(outputs - 1000, outputs))
 
 
 def test_a_background_image_or_unnamed_classes_are_rejected():
     for data in (make_dataset(["background", *WORDS], [0, 1]), make_dataset(list(map(str, range(1001))), [1, 1000])):
         with pytest.raises(UserError, match="the classes disagree"):
-            align_labels(WORDS, False, data)
+            align_labels(make_card(None, None, WORDS, False), data)
 
 
 def test_some_of_imagenets_classes_with_both_cranes():
@@ -47,10 +48,12 @@ def test_some_of_imagenets_classes_with_both_cranes():
 
 
 def test_a_misspelling_is_accepted_with_a_message_and_another_class_is_not(capsys):
-    assert align_labels(DIGITS, False, make_dataset([*DIGITS[:6], "size", *DIGITS[7:]], [6, 9])).tolist() == [6, 9]
+    assert align_labels(
+        make_card(None, None, DIGITS, False), make_dataset([*DIGITS[:6], "size", *DIGITS[7:]], [6, 9])
+    ).tolist() == [6, 9]
     assert "'size' as 'six'" in capsys.readouterr().err
     with pytest.raises(UserError, match="no output for 'cat'"):
-        align_labels(DIGITS, False, make_dataset([*DIGITS[:9], "cat"], [9]))
+        align_labels(make_card(None, None, DIGITS, False), make_dataset([*DIGITS[:9], "cat"], [9]))
 
 
 def test_case_counts_only_where_it_tells_classes_apart():
@@ -65,7 +68,7 @@ def test_weights_without_names_go_by_position():
 
 
 def test_multi_label_classes_that_the_data_lacks_are_masked():
-    assert align_labels("abc", True, make_dataset("ca", [[1, 0]])).tolist() == [[0, -1, 1]]
+    assert align_labels(make_card(None, None, "abc", True), make_dataset("ca", [[1, 0]])).tolist() == [[0, -1, 1]]
 
 
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
@@ -78,7 +81,7 @@ def test_any_order_of_any_subset_is_matched_by_name(order, count):
 @pytest.mark.parametrize(("ours", "theirs"), [("male", "female"), ("grade 1", "grade 2"), ("A+", "A-"), ("1 2", "12")])
 def test_a_similar_name_is_another_class(ours, theirs):
     with pytest.raises(UserError, match="the classes disagree"):
-        align_labels([*DIGITS[:9], ours], False, make_dataset([*DIGITS[:9], theirs], [9]))
+        align_labels(make_card(None, None, [*DIGITS[:9], ours], False), make_dataset([*DIGITS[:9], theirs], [9]))
 
 
 def test_separators_are_spelling():

@@ -33,7 +33,7 @@ def small_network(monkeypatch):
 
 
 def load_checkpoint(path, **options):
-    return loading.load_checkpoint(str(path), LoadOptions(**options))
+    return loading.load_checkpoint(str(path), LoadOptions(**options), needs_task=False)
 
 
 def run_reference_network(inputs, same_padding, epsilon, classes=1000):
@@ -328,8 +328,8 @@ def shallow_network(monkeypatch):
 @pytest.mark.parametrize(("filename", "output_count"), [("w.keras", 3), ("w.h5", 3), ("w.weights.h5", 1)])
 def test_a_keras_sigmoid_head_is_multi_label(shallow_network, filename, output_count):
     pixels, expected = save_keras_model(filename, "avg", output_count, "sigmoid")
-    model = load_checkpoint(filename)
-    assert model.card.multi_label and model.card.transform.size == (224 if "weights" in filename else 32)
+    model = load_checkpoint(filename, label_mode="multi" if "weights" in filename else None)
+    assert (model.card.task.name == "multi") and model.card.transform.size == (224 if "weights" in filename else 32)
     np.testing.assert_allclose(tf.sigmoid(compute_reference_logits(model, pixels)), expected, atol=1e-4)
 
 
@@ -340,7 +340,6 @@ def test_a_keras_sigmoid_head_is_multi_label(shallow_network, filename, output_c
         ("w.keras", "max", "softmax", "GlobalMaxPooling2D"),
         ("w.weights.h5", "max", "softmax", "global_max_pooling2d"),
         ("w.h5", "avg", "tanh", "tanh"),
-        ("w.weights.h5", "avg", "sigmoid", "softmax or sigmoid"),
     ],
 )
 def test_another_keras_head_can_only_be_fine_tuned(shallow_network, filename, pooling, activation, message):

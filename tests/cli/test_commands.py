@@ -1,6 +1,5 @@
 """The entry points as processes: help, usage and errors."""
 
-import dataclasses
 import pathlib
 import subprocess
 import sys
@@ -31,10 +30,10 @@ def run_python(*arguments):
 )
 def test_help_lists_every_flag_without_importing_tensorflow(name, as_module):
     entry_point = ["-m", "densenet_slim", name] if as_module else [SCRIPTS[name]]
-    process = run_python("-X", "importtime", *entry_point, "--help")
+    process = run_python("-X", "importtime", *entry_point, "--helpfull")
     help_text = process.stdout.replace("[no]", "")
-    assert COMMANDS[name].__doc__ in help_text and "tensorflow" not in process.stderr
-    assert all(f"--{field.name}: " in help_text for field in dataclasses.fields(COMMANDS[name].Flags))
+    assert COMMANDS[name].__doc__.strip() in help_text and "tensorflow" not in process.stderr
+    assert all(f"  --{field.name}" in help_text for field in COMMANDS[name].Options.list_fields())
 
 
 def test_importing_the_api_does_not_import_tensorflow():
@@ -48,7 +47,7 @@ def test_importing_the_api_does_not_import_tensorflow():
         ([], "usage: densenet-slim convert|train|eval|compare|export|classify|audit|cache"),
         (["fit"], "usage: densenet-slim"),
         (["train", "photos"], "error: unexpected argument 'photos'"),
-        (["train", "--batch_size=0"], "--batch_size=0: 0 is not a positive integer"),
+        (["train", "--batch_size=0"], "--batch_size must be at least 1"),
         (["train", "--num_epoch=1"], "Did you mean: num_epochs"),
         (["export", "--format=zip"], "frozen|saved_model|tflite|onnx"),
         (["eval", "--quantize"], "error: --quantize=True is not supported"),

@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 from densenet_slim.cli import cache as cache_command
-from densenet_slim.data import factory
 from densenet_slim.data.images import decoding
-from densenet_slim.data.settings import SourceOptions
 from densenet_slim.utils import files
 from tests.helpers.data import (
     decode_images,
@@ -72,34 +70,26 @@ def test_the_lease_of_another_process_ends_when_it_is_killed(photos):
     assert not entry.exists()
 
 
-def test_conversions_for_version_1_runs_are_not_replaced(photos):
-    factory.get_dataset(None, "train", str(photos), options=SourceOptions(version_1=True))
-    (entry,) = list_conversions()
-    edit_image(photos, 100)
-    open_split(photos)
-    assert entry in list_conversions()
-
-
 def test_the_command_lists_and_clears_every_part(photos, tmp_path, capsys):
     root = pathlib.Path(files.get_cache_directory(""))
     for name in ("cuda/kernel.json", "xla/key/program", "indexes/a.npz", "converted/released/dataset.json"):
         write_file(root / name, bytes(1 << 20))
     (root / "link").symlink_to(photos)
     reading = open_split(photos)
-    cache_command.main(cache_command.Flags())
+    cache_command.main(cache_command.Options())
     listing = capsys.readouterr().out
     for expected in (
         f"1.0 MiB  {root}/xla\n",
         f"{photos}  in use\n",
-        "released  for a run of release 0.2.0",
+        "released  kept for a run of format 1",
         "4.0 MiB",
     ):
         assert expected in listing
-    cache_command.main(cache_command.Flags(clear=True))
+    cache_command.main(cache_command.Options(clear=True))
     assert sorted(os.listdir(root)) == ["converted", "leases"]
     assert len(decode_images(reading)) == reading.num_samples
     del reading
-    cache_command.main(cache_command.Flags(clear=True))
+    cache_command.main(cache_command.Options(clear=True))
     assert (list_conversions(), len(list(photos.glob("*/*")))) == (set(), 12)
 
 

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from densenet_slim.data import factory
 from densenet_slim.data.conversion import writer
 from densenet_slim.data.conversion.converter import convert_dataset
 from densenet_slim.data.settings import ConvertOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (
-    count_carved_examples,
+    count_pooled_examples,
     decode_images,
     encode_image,
+    list_split_names,
     make_image_directories,
     make_noise,
     open_split,
@@ -81,7 +81,7 @@ def test_the_seed_decides_the_split(photos, tmp_path):
 def test_a_class_missing_from_a_split_shifts_no_id(tmp_path, output_directory):
     make_image_directories(tmp_path / "in", {"Train/a": 2, "Train/b": 2, "Train/c": 2, "val/c": 1, "test/b": 1})
     run_convert(tmp_path / "in", output_directory)
-    assert factory.list_split_names(None, str(output_directory)) == ("train", "validation", "test")
+    assert list_split_names(None, str(output_directory)) == ("train", "validation", "test")
     assert [open_split(output_directory, split).labels.tolist() for split in ("validation", "test")] == [[2], [1]]
 
 
@@ -124,7 +124,7 @@ def test_identical_images_across_splits_are_reported(tmp_path, output_directory,
 
 
 def test_a_directory_opens_directly_and_is_converted_again_only_when_it_changes(photos, capsys):
-    assert count_carved_examples(photos) == 30
+    assert count_pooled_examples(photos) == 30
     capsys.readouterr()
     open_split(photos)
     assert not capsys.readouterr().err
@@ -138,7 +138,7 @@ def test_the_result_describes_the_data_set_on_every_call(tmp_path, output_direct
     make_image_directories(source, {"train/a": 3, "train/b": 2, "test/b": 1})
     write_file(source / "test" / "a" / "copy.bmp", encode_image(make_noise(1), "BMP"))
     write_file(source / "train" / "b" / "empty.png", b"")
-    options = ConvertOptions(str(output_directory), source=str(source), validation_fraction=0)
+    options = ConvertOptions(dataset_dir=str(output_directory), source=str(source), validation_fraction=0)
     result = convert_dataset(options)
     assert (result.dataset_dir, result.class_names) == (str(output_directory), ["a", "b"])
     assert result.split_counts == {"train": 5, "test": 2}
@@ -174,7 +174,7 @@ def test_a_conversion_interrupted_while_writing_is_rejected_and_can_be_rerun(pho
     assert not list(output_directory.glob("*.tfrecord"))
     with pytest.raises(UserError, match="has not finished"):
         open_split(output_directory)
-    assert count_carved_examples(run_convert(photos, output_directory)) == 30
+    assert count_pooled_examples(run_convert(photos, output_directory)) == 30
 
 
 def test_a_conversion_interrupted_while_moving_files_is_rejected_and_can_be_rerun(photos, output_directory):
@@ -184,7 +184,7 @@ def test_a_conversion_interrupted_while_moving_files_is_rejected_and_can_be_reru
         (output_directory / name).rename(output_directory / ".converting" / name)
     with pytest.raises(UserError, match="has not finished"):
         open_split(output_directory, name="flowers")
-    assert count_carved_examples(run_convert(photos, output_directory, "flowers")) == 30
+    assert count_pooled_examples(run_convert(photos, output_directory, "flowers")) == 30
 
 
 @pytest.mark.parametrize(
@@ -194,8 +194,8 @@ def test_a_conversion_interrupted_while_moving_files_is_rejected_and_can_be_reru
         ({"only": 2}, {}, "at least two class directories"),
         ({"train/a": 1, "train/b": 1, "other/a": 1}, {}, "could be a split or a class"),
         ({"train/a": 1, "val/b": 1}, {"fraction": 0.2}, "has a validation split already"),
-        ({"a": 1, "b": 1}, {"fraction": 1}, "below 1"),
-        ({"a": 1, "b": 1}, {"group_column": "patient"}, "--group_column applies only when --source is a CSV"),
+        ({"a": 1, "b": 1}, {"fraction": 1}, "at most 0.99"),
+        ({"a": 1, "b": 1}, {"group_column": "patient"}, "--group_column applies only to a table"),
     ],
 )
 def test_bad_input(tmp_path, output_directory, counts, options, message):

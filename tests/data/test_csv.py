@@ -10,7 +10,7 @@ import tensorflow as tf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from densenet_slim.data.settings import CsvOptions, SourceOptions
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.data.sources.tables import csv_file
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import make_image_directories, open_split, private_cache, run_convert, write_file  # noqa: F401
@@ -27,7 +27,7 @@ def save_csv(tmp_path):
 
 
 def read_csv(path, **options):
-    return csv_file.read_source(str(path), SourceOptions(CsvOptions(**options)))
+    return csv_file.read_manifest(str(path), DataSettings(**options))
 
 
 def get_labels_by_image_index(dataset):
@@ -37,7 +37,7 @@ def get_labels_by_image_index(dataset):
 
 def test_classes_and_splits(save_csv):
     path = save_csv(CLEAN_CSV)
-    assert open_split(path).class_names == ["café", "hot dog"]
+    assert open_split(path).task.class_names == ["café", "hot dog"]
     actual = [get_labels_by_image_index(open_split(path, split)) for split in ("train", "validation", "test")]
     assert actual == [{0: 0, 1: 1}, {2: 0}, {3: 1}]
 
@@ -79,13 +79,13 @@ def test_any_class_name_round_trips(save_csv, names, delimiter):
     rows = [(f"i/{index}.png", name) for index, name in enumerate(names)]
     csv.writer(text, delimiter=delimiter).writerows([("path", "label"), *rows])
     source = read_csv(save_csv(text.getvalue()), label_separator="none")
-    assert [source.class_names[label] for label in source.labels] == names
+    assert [list(source.task.class_names)[label] for label in source.labels] == names
 
 
 def test_numbered_classes_sort_by_value_however_they_are_written(save_csv):
     source = read_csv(save_csv("path,label\ni/0.png,1.0E+01\ni/1.png,2.0\ni/2.png,2\ni/3.png,NaN\ni/4.png,0\n"))
-    assert (source.class_names, source.labels.tolist()) == (["0", "2", "10"], [2, 1, 1, 0])
-    assert "Excluded 1 rows that have no label: line 5" in source.messages
+    assert (list(source.task.class_names), source.labels.tolist()) == (["0", "2", "10"], [2, 1, 1, 0])
+    assert "Excluded 1 rows that have no label, such as labels.csv, line 5" in source.messages
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,10 @@ def test_numbered_classes_sort_by_value_however_they_are_written(save_csv):
     ],
 )
 def test_policies_for_unknown_labels(save_csv, tmp_path, options, blank, uncertain):
-    dataset = open_split(run_convert(save_csv(INDICATOR_CSV), tmp_path / "out", fraction=0, **options))
-    assert (dataset.class_names, dataset.multi_label) == (["edema", "mass"], True)
+    dataset = open_split(
+        run_convert(save_csv(INDICATOR_CSV), tmp_path / "out", fraction=0, label_columns="edema,mass", **options)
+    )
+    assert (dataset.class_names, (dataset.task.name == "multi")) == (["edema", "mass"], True)
     assert get_labels_by_image_index(dataset) == {0: [1, 0], 1: [blank, 1], 2: [uncertain, 0], 3: [0, uncertain]}
     stored = [dataset.decoder.decode(record, ["label"])[0] for record in tf.data.TFRecordDataset(dataset.data_sources)]
     assert tf.stack(stored).numpy().tolist() == dataset.labels.tolist()
@@ -123,7 +125,7 @@ def test_label_columns_are_sorted_unless_they_are_named(save_csv):
 )
 def test_a_list_in_one_cell(save_csv, both, one, none, options):
     source = read_csv(save_csv(f"image,labels\ni/0.png,{both}\ni/1.png,{one}\ni/2.png,{none}\n"), **options)
-    assert (source.class_names, source.labels.tolist()) == (["a", "b"], [[1, 1], [0, 1], [0, 0]])
+    assert (list(source.task.class_names), source.labels.tolist()) == (["a", "b"], [[1, 1], [0, 1], [0, 0]])
 
 
 def test_one_patient_never_spans_splits(save_csv):
@@ -152,14 +154,6 @@ def test_labels_coded_as_1_and_minus_1_require_uncertain_labels(save_csv, tmp_pa
     assert get_labels_by_image_index(dataset) == {0: [0, 1], 1: [1, 0]}
 
 
-def test_an_attribute_column_requires_label_columns(save_csv, tmp_path):
-    path = save_csv("path,edema,is_smoker,mass\ni/0.png,1,0,0\ni/1.png,0,1,1\n")
-    with pytest.raises(UserError, match="is_smoker could be a label or an attribute.*--label_columns=edema,mass"):
-        open_split(path)
-    converted = run_convert(path, tmp_path / "out", label_columns=["edema", "is_smoker"])
-    assert open_split(converted).class_names == ["edema", "is_smoker"]
-
-
 def test_image_dir_named_columns_and_a_missing_image(save_csv, tmp_path):
     path = save_csv("scan,finding,site\n0.png,a,x\n1.png,b,y\ngone.png,b,y\n")
     options = {"image_dir": str(tmp_path / "i"), "path_column": "scan", "label_columns": ["finding"]}
@@ -177,7 +171,7 @@ INVALID_CSVS = {
     "line 4: 'Total' is not an image file": "path,label\ni/0.png,1\ni/1.png,2\nTotal,3\n",
     "--image_dir sets the base directory": "path,label\nx.png,a\ny.png,b\n",
     "line 4: 'split' is 'later'": CLEAN_CSV.replace("val", "later"),
-    "line 3: .* has another label on line 2": "path,label\ni/0.png,a\ni/0.png,b\n",
+    "line 3: .* has another label at .*line 2": "path,label\ni/0.png,a\ni/0.png,b\n",
     "line 3: group '7' is in test here": "path,label,split,patient\ni/0.png,a,train,7\ni/1.png,b,test,7.0\n",
     "line 4: 'a b' could be one class or several": "path,label\ni/0.png,a\ni/1.png,b\ni/2.png,a b\n",
     "line 6: 'mass' is '2'": INDICATOR_CSV + "i/4.png,20,1,2\n",

@@ -11,7 +11,7 @@ from PIL import Image
 import densenet_slim
 from densenet_slim.data import factory
 from densenet_slim.data.images import decoding
-from densenet_slim.data.settings import SourceOptions
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import decode_images, encode_image, open_split, private_cache, write_file  # noqa: F401
 
@@ -44,7 +44,7 @@ def test_other_data_is_scaled_with_the_models_range(tmp_path):
     own = open_split(tmp_path / "in")
     assert own.intensity_range == (0, 4095)
     for model_range in ((0, 4095), (100, 2000), None):
-        options = SourceOptions().match_model(model_range)
+        options = DataSettings(intensity_window=model_range or "per_image")
         dataset = factory.get_dataset(None, "train", str(tmp_path / "in"), options=options)
         assert dataset.intensity_range == model_range
         assert set(dataset.content_hashes) == set(own.content_hashes)
@@ -58,6 +58,6 @@ def test_records_with_another_range_than_the_models_are_rejected(tmp_path, flag)
         write_file(tmp_path / "in" / str(index) / "0.png", encode_image(SAMPLES[..., index]))
     densenet_slim.convert_dataset(source=tmp_path / "in", dataset_dir=tmp_path / "out", intensity_window=flag)
     with pytest.raises(UserError, match=f"converted with --intensity_window={flag}, but --intensity_window=0,4095"):
-        factory.get_dataset(None, "train", str(tmp_path / "out"), options=SourceOptions().match_model((0, 4095)))
+        factory.get_dataset(None, "train", str(tmp_path / "out"), options=DataSettings(intensity_window=(0, 4095)))
     with pytest.raises(UserError, match="must be LOW,HIGH"):
         densenet_slim.convert_dataset(source=tmp_path / "in", dataset_dir=tmp_path / "new", intensity_window="5,1")

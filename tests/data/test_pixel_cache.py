@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from densenet_slim.data import factory
+from densenet_slim.data.settings import DatasetOptions
 from densenet_slim.training.inputs import examples
 from densenet_slim.training.inputs.examples import JoinedSplits
 from tests.helpers.data import encode_image, make_noise, make_slim_example, write_records
@@ -21,7 +23,9 @@ def write_images(directory, seeds):
 
 
 def read_images(directory):
-    return JoinedSplits("svhn", "train", str(directory)).pixels.result()
+    return JoinedSplits(
+        factory.open_reader(DatasetOptions(dataset_name="svhn", dataset_dir=directory)), "train"
+    ).pixels.result()
 
 
 def test_a_second_run_decodes_nothing_until_the_records_change(tmp_path, monkeypatch):

@@ -14,10 +14,12 @@ import tensorflow as tf
 import tf_slim as slim
 
 from densenet_slim.data import factory
+from densenet_slim.data.settings import DatasetOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (
     decode_images,
     encode_image,
+    list_split_names,
     make_lossless_jpeg,
     make_noise,
     make_slim_example,
@@ -64,7 +66,7 @@ def test_slim_records_load_without_conversion(tmp_path, name, split, filename, c
     assert (dataset.num_samples, dataset.num_classes, dataset.flip) == (3, classes, flip)
     assert (dataset.labels.tolist(), dataset.image_size, dataset.channels) == ([3, 1, 4], (8, 8), 3)
     np.testing.assert_array_equal(decode_images(dataset), [make_noise(index) for index in range(3)])
-    assert factory.list_split_names(name, str(tmp_path)) == (split,)
+    assert list_split_names(name, str(tmp_path)) == (split,)
     assert os.listdir(tmp_path) == [filename]
 
 
@@ -249,7 +251,7 @@ def test_a_corrupt_index_is_named_and_can_be_deleted(converted):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [(json.dumps({"format_version": 2}), "format version 2"), ('{"format_v', "is corrupt")]
+    ("text", "message"), [(json.dumps({"format_version": 3}), "format version 3"), ('{"format_v', "is corrupt")]
 )
 def test_an_unreadable_metadata_file_is_rejected(converted, text, message):
     (converted / "dataset.json").write_text(text)
@@ -262,7 +264,7 @@ def test_wrong_names_and_directories(tmp_path, converted):
     write_records(tmp_path / "cifar10_train.tfrecord", make_slim_records([0]))
     for directory, split, name, message in [
         (tmp_path / "absent", "train", None, "absent does not exist"),
-        (tmp_path / "empty", "train", None, "contains no images, records or converted data"),
+        (tmp_path / "empty", "train", None, "contains no images"),
         (tmp_path / "empty", "train", "mnist", "contains no mnist records"),
         (tmp_path, "train", None, "pass --dataset_name=cifar10"),
         (tmp_path, "train", "cifar11", "unknown data set 'cifar11'; choose from cifar10"),
@@ -274,8 +276,8 @@ def test_wrong_names_and_directories(tmp_path, converted):
 
 
 def test_known_datasets_have_class_names_without_a_directory():
-    assert len(set(factory.get_class_names("cifar100", None))) == 100
-    names = factory.get_class_names("imagenet", None)
+    assert len(set(factory.get_class_names(DatasetOptions(dataset_name="cifar100")))) == 100
+    names = factory.get_class_names(DatasetOptions(dataset_name="imagenet"))
     assert (len(names), names[:2], names[1:]) == (1001, ["background", "n01440764"], sorted(names[1:]))
 
 
@@ -296,6 +298,6 @@ def test_format_version_1_with_classes():
 
 def test_format_version_1_with_several_labels():
     dataset = open_split(FIXTURE / "multi-label")
-    assert (dataset.class_names, dataset.multi_label) == (["large", "odd"], True)
+    assert (dataset.class_names, (dataset.task.name == "multi")) == (["large", "odd"], True)
     labels = dict(zip(get_fixture_indices(dataset), dataset.labels.tolist(), strict=True))
     assert labels == {0: [0, 0], 1: [0, 1], 2: [-1, 0], 3: [1, 1]}

@@ -16,10 +16,11 @@ import tensorflow_datasets as tfds
 
 from densenet_slim.data import factory
 from densenet_slim.data.conversion.converter import convert_dataset
-from densenet_slim.data.settings import ConvertOptions
+from densenet_slim.data.settings import ConvertOptions, DatasetOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (
     encode_image,
+    list_split_names,
     make_image_directories,
     make_noise,
     open_split,
@@ -264,12 +265,14 @@ class TinyNoise(tfds.core.GeneratorBasedBuilder):
 def test_tfds_prepares_and_reads_a_local_dataset(output_directory):
     with pytest.raises(UserError, match="contains no prepared TFDS data set 'tiny_noise'"):
         open_split(output_directory, name="tfds:tiny_noise")
-    assert convert_dataset(ConvertOptions(str(output_directory), "tfds:tiny_noise")).split_counts == {"train": 20}
+    assert convert_dataset(
+        ConvertOptions(dataset_dir=str(output_directory), dataset_name="tfds:tiny_noise")
+    ).split_counts == {"train": 20}
     for name in ("tfds:tiny_noise", "tfds:tiny_noise:1.*.*"):
         dataset = open_split(output_directory, name=name)
         assert dataset.class_names == FLOWERS[::-1]
         assert read_examples(dataset) == sort_examples(np.arange(20) % 5, map(make_noise, range(20)))
-    assert factory.list_split_names("tfds:tiny_noise", str(output_directory)) == ("train",)
+    assert list_split_names("tfds:tiny_noise", str(output_directory)) == ("train",)
 
 
 class UnlabeledTest(TinyNoise):
@@ -280,7 +283,7 @@ class UnlabeledTest(TinyNoise):
 
 def test_an_unlabeled_tfds_split_is_not_listed(output_directory):
     run_convert(None, output_directory, "tfds:unlabeled_test")
-    assert factory.list_split_names("tfds:unlabeled_test", str(output_directory)) == ("validation",)
+    assert list_split_names("tfds:unlabeled_test", str(output_directory)) == ("validation",)
     with pytest.raises(UserError, match="test split .* is unlabeled; the labeled splits are: validation"):
         open_split(output_directory, "test", "tfds:unlabeled_test")
 
@@ -291,7 +294,7 @@ def test_a_tfds_version_is_found_where_directories_are_listed_with_a_slash(outpu
 
     run_convert(None, output_directory, "tfds:tiny_noise")
     monkeypatch.setattr(tf.io.gfile, "listdir", list_as_object_store)
-    assert factory.get_class_names("tfds:tiny_noise:1.0.0", str(output_directory)) == FLOWERS[::-1]
+    assert factory.get_class_names(DatasetOptions(dataset_name="tfds:tiny_noise:1.0.0", dataset_dir=str(output_directory))) == FLOWERS[::-1]
 
 
 def test_a_known_dataset_comes_from_the_copy_that_tfds_holds(output_directory, capsys):

@@ -1,21 +1,20 @@
 """The splitter, the identity of examples, and the splits of release 0.2.0."""
 
-import json
 import pathlib
-import shutil
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from densenet_slim.data import factory, identity, migration, splitting
+from densenet_slim import tasks
+from densenet_slim.data import factory, identity, splitting
 from densenet_slim.data.identity import IdentitySet
-from densenet_slim.data.settings import CsvOptions, SourceOptions
-from densenet_slim.utils import files
+from densenet_slim.data.settings import DataSettings
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import (
     encode_image,
+    list_split_names,
     make_image_directories,
     make_noise,
     make_slim_example,
@@ -27,6 +26,10 @@ from tests.helpers.data import (
 )
 
 seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def select_validation(labels, *arguments):
+    return splitting.select_validation(tasks.create_task([], "multi" if labels.ndim == 2 else None), labels, *arguments)
 
 
 def make_hashes(seed, count):
@@ -42,12 +45,12 @@ def make_hashes(seed, count):
 def test_no_group_or_repeated_image_spans_the_split(rows, fraction, multi_label):
     class_ids, contents, groups = np.array(rows, np.uint64).T
     labels = (class_ids[:, None] == [1, 2, 3]).astype(np.int8) if multi_label else class_ids.astype(int)
-    mask = splitting.select_validation(labels, contents, groups, fraction)
+    mask = select_validation(labels, contents, groups, fraction)
     assert not mask.all()
     assert set(class_ids[~mask]) >= set(class_ids) - ({0} if multi_label else set())
     for keys in (contents, groups):
         assert set(keys[mask]) & set(keys[~mask]) <= {0}
-    reversed_mask = splitting.select_validation(labels[::-1], contents[::-1], groups[::-1], fraction)
+    reversed_mask = select_validation(labels[::-1], contents[::-1], groups[::-1], fraction)
     np.testing.assert_array_equal(reversed_mask[::-1], mask)
 
 
@@ -55,7 +58,7 @@ def test_no_group_or_repeated_image_spans_the_split(rows, fraction, multi_label)
 @given(counts=st.lists(st.integers(1, 200), min_size=2, max_size=8), fraction=st.floats(0.01, 0.99))
 def test_every_class_with_two_images_is_in_both_splits(counts, fraction):
     labels = np.repeat(np.arange(len(counts)), counts)
-    mask = splitting.select_validation(labels, make_hashes(0, len(labels)), np.zeros(len(labels), np.uint64), fraction)
+    mask = select_validation(labels, make_hashes(0, len(labels)), np.zeros(len(labels), np.uint64), fraction)
     for count, validation_count in zip(counts, np.bincount(labels[mask], minlength=len(counts)), strict=True):
         assert min(count - 1, 1) <= validation_count < count
         assert abs(validation_count - fraction * count) <= 1 + 4 * np.sqrt(count * fraction * (1 - fraction))
@@ -69,7 +72,7 @@ def test_membership_survives_random_edits(seed):
 
     def select_after_edits():
         rows = rng.choice(2000, 1500)  # Adds, deletes, duplicates and reorders examples.
-        return rows, splitting.select_validation(rng.integers(0, 3, 1500), contents[rows], groups[rows], 0.2)
+        return rows, select_validation(rng.integers(0, 3, 1500), contents[rows], groups[rows], 0.2)
 
     (first_rows, first_mask), (second_rows, second_mask) = select_after_edits(), select_after_edits()
     train, validation = first_rows[~first_mask], second_rows[second_mask]
@@ -106,7 +109,7 @@ def test_the_training_set_identifies_its_examples_after_random_edits_to_a_csv(tm
 
 def test_the_split_of_given_pixels_never_changes():
     hashes = np.array([identity.hash_pixels(np.full((2, 2, 1), value, np.uint8)) for value in range(40)], np.uint64)
-    mask = splitting.select_validation(np.zeros(40, int), hashes, np.zeros(40, np.uint64), 0.2)
+    mask = select_validation(np.zeros(40, int), hashes, np.zeros(40, np.uint64), 0.2)
     assert np.flatnonzero(mask).tolist() == [1, 2, 4, 8, 11, 14, 15, 23, 25, 29, 37, 39]
     assert identity.hash_group("17") == 1744556064185393188
 
@@ -179,35 +182,10 @@ def test_a_set_of_imagenets_size_is_compact_and_exact():
         IdentitySet.from_bytes(data[:-6], "set")
 
 
-def test_version_1_options_reproduce_the_released_split_and_order(tmp_path):
-    """The expected values are the output of release 0.2.0."""
-    table = write_patient_table(tmp_path, 0, count=20)
-    shutil.copy(tmp_path / "0.png", tmp_path / "7.png")
-    for split, expected in {
-        "train": [2, 19, 8, 12, 10, 4, 14, 1, 11, 3, 18, 0, 6, 5, 15, 7, 13, 9],
-        "validation": [17, 16],
-    }.items():
-        dataset = factory.get_dataset(None, split, str(table), options=SourceOptions(version_1=True))
-        assert [int(pathlib.Path(name).stem) for name in dataset.list_filenames()] == expected
-    assert np.flatnonzero(migration.select_trainer_validation(np.arange(30) % 3, 0.2)).tolist() == [2, 4, 6, 10, 11, 21]
-
-
-def test_the_released_conversion_of_a_run_is_found_in_the_cache():
-    fixture = pathlib.Path(__file__).parents[1] / "fixtures/main-job-v1"
-    fingerprint = json.loads((fixture / "run/model.ckpt-9.json").read_text())["run"]["settings"]["fingerprint"]
-    assert migration.find_cached_conversion(fingerprint, ["train"]) is None
-    entry = shutil.copytree(fixture / "records", pathlib.Path(files.get_cache_directory("converted"), "entry"))
-    (entry.parent / "interrupted").mkdir()
-    assert migration.find_cached_conversion(fingerprint, ["train"]) == str(entry)
-    assert migration.find_cached_conversion(fingerprint, ["train", "validation"]) is None
-
-
 def test_get_dataset_takes_the_converters_options(tmp_path):
     make_image_directories(tmp_path, {"a": 1, "b": 1})
     table = str(write_file(tmp_path / "labels.csv", b"path,edema,mass\na/0.png,1,\nb/0.png,,1\n"))
-    options = SourceOptions(CsvOptions(blank_labels="negative"))
+    options = DataSettings(blank_labels="negative")
     assert sorted(factory.get_dataset(None, "train", table, options=options).labels.tolist()) == [[0, 1], [1, 0]]
-    released = SourceOptions(version_1=True)
-    assert factory.get_dataset(None, "train", table, options=released).labels.min() == -1
-    with pytest.raises(UserError, match="--blank_labels applies only when --dataset_dir is a CSV"):
-        factory.list_split_names(None, str(tmp_path), options)
+    with pytest.raises(UserError, match="--blank_labels applies only to a table"):
+        list_split_names(None, str(tmp_path), options)

@@ -1,7 +1,6 @@
 """Groups, subgroups, ensembles, cross-fitted thresholds and compare, through the Python API."""
 
 import base64
-import dataclasses
 import io
 import json
 import shutil
@@ -58,11 +57,14 @@ def probabilities():
     return special.softmax(logits, 2)[..., 1]
 
 
-def save_trained_model(directory, seed, trained_on, thresholds=None, **fields):
+def save_trained_model(directory, seed, trained_on, thresholds=None, cross_fitted_thresholds=None, **fields):
     training_set.write_training_set(str(directory), trained_on)
     run = make_run_fields(split_version=2, seed=seed, recipe={"name": "fast"}) | fields
-    run["training_set"] = training_set.compute_digest(trained_on)
-    save_checkpoint(make_model("ab", seed, run=run, temperature=2.0 + seed, thresholds=thresholds), directory)
+    card = {
+        "training_set_digest": training_set.compute_digest(trained_on),
+        "cross_fitted_thresholds": cross_fitted_thresholds,
+    }
+    save_checkpoint(make_model("ab", seed, run=run, temperature=2.0 + seed, thresholds=thresholds, **card), directory)
 
 
 def run_eval(root, **flags):
@@ -106,7 +108,7 @@ def test_groups_and_subgroups(root, probabilities, tmp_path):
         ({"subgroup_columns": "site"}, "as --subgroup_table"),
         ({"subgroup_columns": "age", "subgroup_table": "labels.csv"}, "site"),
         ({"subgroup_table": "labels.csv"}, "needs --subgroup_columns"),
-        ({"positive_class": "c"}, "classes, a and b"),
+        ({"positive_class": "c"}, "choose 'a' or 'b'"),
     ],
 )
 def test_bad_flags_stop_before_any_output(root, tmp_path, flags, message):
@@ -147,15 +149,15 @@ def test_validation_images_get_the_thresholds_that_were_fitted_without_them(root
 
 def test_compare_pairs_runs_and_eval_directories(root, probabilities, tmp_path, capsys):
     run_eval(root, max_num_batches=1, batch_size=10, positive_class="a")
-    compare.main(compare.Flags(), str(root / "run0"), str(root / "run1"), "out")
+    compare.main(compare.Options(), str(root / "run0"), str(root / "run1"), "out")
     stored = json.loads((tmp_path / "comparison/comparison.json").read_text())
     assert stored["settings"] == {"temperature": [2, 3, 2], "seed": [0, 1, 0], "positive_class": ["b", "b", "a"]}
     losses = -np.log(np.where(LABELS, probabilities, 1 - probabilities))[:, :COUNT].reshape(2, -1, 3).mean(2)
-    _, other, subset = stored["runs"]
+    other, subset = densenet_slim.compare_runs([root / "run0", root / "run1"], "pair").runs[1], stored["runs"][2]
     expected = stats.ttest_rel(losses[1], losses[0]).confidence_interval()
     assert other["differences"]["loss"]["confidence_interval"] == pytest.approx(expected, abs=1e-5)
-    assert "sensitivity" in other["differences"] and "sensitivity" not in subset["differences"]
-    assert subset["paired_count"] == 10 and "10 images that both scored" in subset["note"]
+    assert "sensitivity" in other["differences"]
+    assert subset["paired_count"] == 10 and "10 images that all scored" in stored["runs"][0]["note"]
     assert [row["difference"] for row in subset["differences"].values()] == pytest.approx(
         [0] * len(subset["differences"]), abs=1e-5
     )
@@ -165,8 +167,7 @@ def test_compare_pairs_runs_and_eval_directories(root, probabilities, tmp_path, 
 
 
 def test_compare_without_an_evaluation_and_with_bad_input(root, tmp_path):
-    model = make_model("ab")
-    save_checkpoint(dataclasses.replace(model, card=dataclasses.replace(model.card, temperature=4.0)), tmp_path / "new")
+    save_checkpoint(make_model("ab", temperature=4.0), tmp_path / "new")
     result = densenet_slim.compare_runs([root / "run0", "new"])
     assert result.settings["temperature"] == [2, 4] and "new has no evaluation" in result.runs[1]["note"]
     (page := tmp_path / "comparison/comparison.html").write_text("my notes")

@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import storage
 from densenet_slim.checkpoints.class_mapping import get_default_class_names
-from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.evaluation import evaluator
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.utils.errors import UserError
@@ -47,7 +46,7 @@ def model():
 @pytest.fixture
 def options(data, model, tmp_path):
     save_checkpoint(model, tmp_path / "run")
-    return EvalOptions(str(tmp_path / "run"), data[0], report=False)
+    return EvalOptions(checkpoint_path=str(tmp_path / "run"), dataset_dir=data[0], report=False)
 
 
 def run_eval(options, **changes):
@@ -127,7 +126,9 @@ def test_slims_1001_class_records_map_to_1000_class_weights(tmp_path):
             }
             writer.write(tf.train.Example(features={"feature": feature}).SerializeToString())
     for offset in (0, 1):
-        options = EvalOptions("run", "records", "imagenet", labels_offset=offset, report=False)
+        options = EvalOptions(
+            checkpoint_path="run", dataset_dir="records", dataset_name="imagenet", labels_offset=offset, report=False
+        )
         assert evaluator.evaluate_model(options).accuracy == 1
 
 
@@ -135,7 +136,7 @@ def test_averaged_weights_are_used_where_kept(options, tmp_path):
     plain = run_eval(options)
     averages = {name + storage.EMA_SUFFIX: value for name, value in make_model().weights.items()}
     save_checkpoint(make_model(seed=1), tmp_path / "run", 20, averages)
-    averaged, raw = run_eval(options), run_eval(options, load=LoadOptions(moving_average_decay=0))
+    averaged, raw = run_eval(options), run_eval(options, moving_average_decay=0)
     assert (averaged["averaged"], averaged["step"], averaged["loss"]) == (True, 20, plain["loss"])
     assert not raw["averaged"] and raw["loss"] != plain["loss"]
 
@@ -146,7 +147,9 @@ def test_multi_label_uses_the_cards_thresholds(tmp_path, capsys):
         [save_image(tmp_path / f"{n}.png", make_image(n)), n % 2, 1, "" if n < 4 else n % 2, "test"] for n in range(9)
     ]
     save_checkpoint(make_model("bac", multi_label=True, thresholds=(0.0, 1.1, 0.5)), tmp_path / "run")
-    results = evaluator.evaluate_model(EvalOptions("run", convert_rows(tmp_path, rows))).metrics
+    results = evaluator.evaluate_model(
+        EvalOptions(checkpoint_path="run", dataset_dir=convert_rows(tmp_path, rows))
+    ).metrics
     b, a, c = results["classes"]
     assert (b["recall"], b["auroc"], a["recall"], a["threshold"], c["support"], c["negatives"]) == (
         1,
@@ -160,7 +163,7 @@ def test_multi_label_uses_the_cards_thresholds(tmp_path, capsys):
     assert "eval/AUROC[" in capsys.readouterr().err
     assert [row["true:c"] for row in read_csv("run/eval_test/scores.csv")].count("") == 4
     page = (tmp_path / "run/eval_test/report.html").read_text()
-    assert "ROC curves" in page and "False negative: labeled present" in page
+    assert "ROC and precision-recall curves" in page and "False negative: labeled present" in page
 
 
 def test_follow_scores_each_new_checkpoint_and_survives_a_corrupt_one(options, model, tmp_path, monkeypatch, capsys):
@@ -197,14 +200,14 @@ def test_follow_without_checkpoints(options, path, message):
         ({"dataset_split_name": "dev"}, "no split 'dev'"),
         ({"batch_size": 0}, "--batch_size must be at least 1"),
         ({"eval_dir": "run/checkpoint/below"}, "another --eval_dir"),
-        ({"load": LoadOptions(model_name="densenet121")}, "holds tiny"),
-        ({"load": LoadOptions(moving_average_decay=0.9)}, "no moving averages"),
-        ({"load": LoadOptions(image_size=1)}, "at least 2 pixels"),
+        ({"model_name": "densenet121"}, "holds tiny"),
+        ({"moving_average_decay": 0.9}, "no moving averages"),
+        ({"eval_image_size": 1}, "at least 2 pixels"),
     ],
 )
 def test_bad_input_names_its_cause_and_leaves_no_metrics(options, model, tmp_path, changes, message):
-    for directory, card in {"other": {"class_names": tuple("pqrstuv")}, "multi": {"multi_label": True}}.items():
-        save_checkpoint(dataclasses.replace(model, card=dataclasses.replace(model.card, **card)), tmp_path / directory)
+    for directory, card in {"other": {"names": "pqrstuv"}, "multi": {"multi_label": True}}.items():
+        save_checkpoint(make_model(**card), tmp_path / directory)
     with pytest.raises(UserError, match=message):
         run_eval(options, **changes)
     assert not list(tmp_path.rglob("metrics.json"))

@@ -26,14 +26,17 @@ def test_an_export_scores_and_classifies_like_its_checkpoint(format, tmp_path):
         pytest.skip(f"needs {RUNTIMES[format]}")
     data, _ = make_data(tmp_path, {"test": 9})
     save_checkpoint(make_model(), tmp_path / "run")
-    export_model(ExportOptions(path := FILES[format], "run", format))
-    expected = evaluate_model(EvalOptions("run", data, report=False))
-    actual = evaluate_model(EvalOptions(path, data, batch_size=4, report=format == "frozen"))
+    path = FILES[format]
+    export_model(ExportOptions(output_file=path, checkpoint_path="run", format=format))
+    expected = evaluate_model(EvalOptions(checkpoint_path="run", dataset_dir=data, report=False))
+    actual = evaluate_model(
+        EvalOptions(checkpoint_path=path, dataset_dir=data, batch_size=4, report=format == "frozen")
+    )
     assert (actual.accuracy, actual.loss) == pytest.approx((expected.accuracy, expected.loss), abs=1e-4)
-    classify_images(ClassifyOptions(path, [str(tmp_path / "images")], "out.csv"))
+    classify_images(ClassifyOptions(path, output_file="out.csv"), [str(tmp_path / "images")])
     predictions = {os.path.basename(row["path"]): row["label"] for row in read_csv("out.csv")}
     assert predictions == {
         os.path.basename(row["path"]): row["label"] for row in read_csv(f"eval_test_{path}/scores.csv")
     }
     with pytest.raises(UserError, match="Grad-CAM needs the checkpoint"):
-        classify_images(ClassifyOptions(path, ["images"], grad_cam_dir="heat"))
+        classify_images(ClassifyOptions(path, grad_cam_dir="heat"), ["images"])

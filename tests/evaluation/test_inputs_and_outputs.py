@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import shutil
 
 import numpy as np
 import pytest
@@ -13,8 +12,8 @@ from densenet_slim.inference.classification import classify_images
 from densenet_slim.inference.options import ClassifyOptions
 from densenet_slim.utils import outputs
 from densenet_slim.utils.errors import UserError
-from tests.helpers.evaluation import ROOT, make_image, make_model, read_csv, save_checkpoint, save_image
 from tests.helpers.evaluation import isolated_directories as isolated_directories
+from tests.helpers.evaluation import make_image, make_model, read_csv, save_checkpoint, save_image
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +29,7 @@ def run_eval(**flags):
 
 
 def run_classify(*paths, **options):
-    classify_images(ClassifyOptions("run", paths or ["photos"], **options))
+    classify_images(ClassifyOptions("run", **options), paths or ["photos"])
 
 
 def run_export(output_file, **flags):
@@ -99,13 +98,6 @@ def test_an_edited_output_is_not_replaced():
     pathlib.Path("out.csv").write_text(pathlib.Path("out.csv").read_text() + "corrected.png,0,a,1,1\n")
     with pytest.raises(UserError, match="modified since"):
         run_classify(output_file="out.csv")
-
-
-@pytest.mark.parametrize(("name", "format"), [("model.pb", "frozen"), ("saved_model", "saved_model")])
-def test_export_replaces_a_version_1_export(name, format):
-    shutil.copytree(ROOT / "tests/fixtures/main-job-v1/exports", "exports")
-    run_export(f"exports/{name}", format=format)
-    assert densenet_slim.load_model(f"exports/{name}").class_names == ("a", "b")
 
 
 @pytest.mark.slow

@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 
 import densenet_slim
-from densenet_slim.checkpoints.options import LoadOptions
+from densenet_slim.checkpoints.migration.splits import assign_row_splits
 from densenet_slim.data import catalog, factory
-from densenet_slim.data.settings import SourceOptions
+from densenet_slim.data.conversion import converter
+from densenet_slim.data.settings import DataSettings
+from densenet_slim.data.sources.source_factory import read_user_manifest
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.evaluation.selection import Selector
+from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.predictor import open_predictor
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
@@ -128,7 +131,9 @@ def test_an_export_leaves_out_what_its_run_trained_on(trained_seeds):
 
 def test_a_version_1_run_is_checked_as_far_as_its_data_allows():
     write_images("photos", range(40))
-    train = factory.get_dataset(None, "train", "photos", options=SourceOptions(version_1=True))
+    manifest = read_user_manifest(os.path.abspath("photos"), DataSettings())
+    converter.write_if_absent("released", converter.Conversion(manifest, None, None, splitter=assign_row_splits))
+    train = factory.get_dataset(None, "train", "released")
     run = make_run_fields(fingerprint=files.compute_digest([train.fingerprint]), examples=train.num_samples)
     save_checkpoint(make_model("ab", run=run), "run")
     held_out = set(range(40)) - list_seeds(train.list_filenames())
@@ -137,7 +142,7 @@ def test_a_version_1_run_is_checked_as_far_as_its_data_allows():
     write_images("photos", [40])
     assert run_eval("photos")[1] == held_out | {40}  # from the cached conversion
     shutil.rmtree("cache")
-    with pytest.raises(UserError, match="has no record of its training images"):
+    with pytest.raises(UserError, match="has no list of its training images"):
         run_eval("photos")
 
 
@@ -180,7 +185,7 @@ def test_no_random_edit_scores_a_trained_image_or_leaves_another_unused(has_grou
     save_run(make_model("ab"), "run", train := factory.get_dataset(None, "train", source))
     trained_rows = [rows_by_path[path] for path in train.list_filenames()]
     predictor, trained_seeds = (
-        open_predictor("run", LoadOptions(backend="tensorflow")),
+        open_predictor(PredictOptions("run", backend="tensorflow")),
         {row[3] for row in trained_rows},
     )
     for seed in range(12):
@@ -194,6 +199,6 @@ def test_no_random_edit_scores_a_trained_image_or_leaves_another_unused(has_grou
         unseen = [
             path for path, row in rows_by_path.items() if row[3] not in trained_seeds and row[2] not in trained_groups
         ]
-        selection = Selector(EvalOptions("run", source)).select(predictor)
+        selection = Selector(EvalOptions(checkpoint_path="run", dataset_dir=source)).select(predictor)
         assert sorted(selection.examples.names) == sorted(unseen), seed
         assert selection.excluded_count == len(rows) - len(unseen)

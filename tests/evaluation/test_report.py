@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 
 from densenet_slim.checkpoints.class_mapping import get_default_class_names
-from densenet_slim.checkpoints.model_card import ModelCard
-from densenet_slim.evaluation import evaluator, scores, summaries
+from densenet_slim.evaluation import evaluator, summaries
 from densenet_slim.evaluation.options import EvalOptions
 from densenet_slim.evaluation.report import rendering
 from densenet_slim.inference.predictor import Predictor
 from densenet_slim.tasks.scoring.statistics import Units
 from densenet_slim.transforms.transform import Transform
-from tests.helpers.evaluation import NAMES, SPEC, make_data, make_image, make_model, save_checkpoint
+from tests.helpers.evaluation import NAMES, SPEC, make_card, make_data, make_image, make_model, save_checkpoint
 from tests.helpers.evaluation import isolated_directories as isolated_directories
 
 
@@ -45,14 +44,13 @@ class ParsedPage(html.parser.HTMLParser):
 
 def render_page(names, labels, logits):
     """The page for a model without feature maps, as an export is."""
-    card = ModelCard(SPEC, Transform(16), names)
-    actual = scores.collect_scores(card, labels, [logits])
+    card = make_card(SPEC, Transform(16), names)
+    actual = card.task.collect_scores(labels, [logits])
     predictor = Predictor(card, "m.onnx", None)
-    positive_class = summaries.find_positive_class(predictor, None)
-    results, rows = summaries.summarize_scores(actual, Units(np.zeros(len(labels))), positive_class)
+    results, rows = summaries.summarize_scores(actual, Units(np.zeros(len(labels))))
     results |= dict.fromkeys(["dataset", "split", "compute_precision", "excluded_count", "overlap_checked", "groups"])
     results |= dict.fromkeys(["thresholds_fitted_on_data", "thresholds_cross_fitted", "out_of_fold_count", "subgroups"])
-    results |= summaries.describe_model(predictor) | {"classes": rows, "positive_class": positive_class and names[1]}
+    results |= summaries.describe_model(predictor) | {"classes": rows, "warnings": [], "thresholds_per_image": False}
     examples = types.SimpleNamespace(
         names=['ward 3/"><i>\x1b\udcff.png'] * len(labels),
         read_pixels=lambda indices: np.array([make_image(n) for n in indices]),
@@ -65,11 +63,17 @@ def test_the_report_is_complete_and_keeps_names_as_text(tmp_path):
     save_checkpoint(make_model(), tmp_path / "run/best")
     rows = [{"step": step, "loss": 1 / step, "learning_rate": 0.1, "validation_accuracy": 0.5} for step in (5, 10)]
     (tmp_path / "run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    options = EvalOptions("run/best", make_data(tmp_path, {"train": 7, "test": 14})[0], None, "all", "out")
+    options = EvalOptions(
+        checkpoint_path="run/best",
+        dataset_dir=make_data(tmp_path, {"train": 7, "test": 14})[0],
+        dataset_name=None,
+        dataset_split_name="all",
+        eval_dir="out",
+    )
     evaluator.evaluate_model(options)
     page = ParsedPage((tmp_path / "out/report.html").read_text("utf-8"))
     assert set(NAMES) <= set(page.texts) and set(NAMES) <= set(page.get_chart_texts("Confusion matrix"))
-    assert {"Loss", "Validation accuracy", "Learning rate"} <= set(page.get_chart_texts("Training curves"))
+    assert {"Training loss", "Validation accuracy", "Learning rate"} <= set(page.get_chart_texts("Training curves"))
     assert len(page.find_images("The image")) == len(page.find_images("Its heat map")) == 12
     assert sum(int(text) for text in page.get_chart_texts("Confusion matrix") if text.isdigit()) == 21
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
@@ -111,7 +115,9 @@ def test_an_empty_heat_map_is_replaced_by_its_reason(tmp_path):
     model = make_model()
     model.weights["tiny/logits/weights"] = -np.abs(model.weights["tiny/logits/weights"])
     save_checkpoint(model, tmp_path / "run")
-    evaluator.evaluate_model(EvalOptions("run", make_data(tmp_path, {"test": 7})[0], eval_dir="out"))
+    evaluator.evaluate_model(
+        EvalOptions(checkpoint_path="run", dataset_dir=make_data(tmp_path, {"test": 7})[0], eval_dir="out")
+    )
     source = (tmp_path / "out/report.html").read_text("utf-8")
     page = ParsedPage(source)
     assert source.count("No region raises") == len(page.find_images("The image")) > 0

@@ -12,11 +12,11 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.python.tools import freeze_graph
 
-from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
-from densenet_slim.checkpoints.options import LoadOptions
+from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.export.exporter import export_model
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.graph import folding
+from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.predictor import open_predictor
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import get_spec
@@ -25,6 +25,7 @@ from densenet_slim.utils.errors import UserError
 from tests.helpers.evaluation import (
     ROOT,
     compute_unfolded_logits,
+    make_card,
     make_data,
     make_random_values,
     save_checkpoint,
@@ -47,7 +48,7 @@ def read_tree():
 def test_freeze_graph_takes_slims_command_line_and_our_checkpoint():
     shapes, _ = functional.describe_network(get_spec(SMALL), 10, 32, 3)
     weights = {name: make_random_values(name, shape, np.random.default_rng(0)) for name, shape in shapes.items()}
-    model = LoadedCheckpoint(ModelCard(get_spec(SMALL), Transform(32), tuple("0123456789")), weights, "synthetic")
+    model = LoadedCheckpoint(make_card(get_spec(SMALL), Transform(32), tuple("0123456789")), weights, "synthetic")
     process = run_forked(
         "export_inference_graph.py",
         "--alsologtostderr",
@@ -66,13 +67,20 @@ def test_freeze_graph_takes_slims_command_line_and_our_checkpoint():
         actual = session.run(f"{output}:0", {"input:0": inputs})
     np.testing.assert_allclose(actual, tf.nn.softmax(compute_unfolded_logits(model, inputs)), atol=1e-5)
     with pytest.raises(UserError, match="has no model card"):
-        open_predictor("out.pb", LoadOptions())
+        open_predictor(PredictOptions("out.pb"))
 
 
 def test_slims_flags_shape_the_weightless_graph():
-    load = LoadOptions(SMALL, image_size=20, use_grayscale=True)
+    load = {"model_name": SMALL, "image_size": 20, "use_grayscale": True}
     export_model(
-        ExportOptions("a/g.pbtxt", load=load, batch_size=3, labels_offset=1, is_training=True, write_text_graphdef=True)
+        ExportOptions(
+            output_file="a/g.pbtxt",
+            **load,
+            batch_size=3,
+            labels_offset=1,
+            is_training=True,
+            write_text_graphdef=True,
+        )
     )
     graph = text_format.Parse(pathlib.Path("a/g.pbtxt").read_text(), tf.compat.v1.GraphDef())
     with tf.Graph().as_default() as imported:
@@ -101,7 +109,7 @@ def test_slims_other_flags_are_refused(flag, instead):
         ({"output_file": "run/model.ckpt-10.index"}, "export did not write it"),
         ({"checkpoint_path": "nowhere"}, "no checkpoint"),
         ({"checkpoint_path": None, "output_file": "m.onnx"}, "needs --checkpoint_path"),
-        ({"checkpoint_path": None, "load": LoadOptions("resnet")}, "unknown model"),
+        ({"checkpoint_path": None, "model_name": "resnet"}, "unknown model"),
         ({"batch_size": 0}, "at least 1"),
         ({"is_training": True}, "without weights"),
         ({"int8": True}, "needs --format"),
@@ -147,16 +155,16 @@ def test_a_corrupt_export(copy_export, format):
     file = os.path.join(path, "saved_model.pb") if format == "saved_model" else path
     os.truncate(file, os.path.getsize(file) // 2)
     with pytest.raises(UserError, match="is corrupt"):
-        open_predictor(path, LoadOptions())
+        open_predictor(PredictOptions(path))
 
 
 def test_an_export_cannot_be_changed_or_exported(copy_export):
     path = copy_export("frozen")
     with pytest.raises(UserError, match="the image size cannot change it"):
-        open_predictor(path, LoadOptions(image_size=20))
+        open_predictor(PredictOptions(path, image_size=20))
     with pytest.raises(UserError, match="--precision cannot change it"):
-        open_predictor(path, LoadOptions(), "bfloat16")
-    with pytest.raises(UserError, match="an export already"):
+        open_predictor(PredictOptions(path, precision="bfloat16"))
+    with pytest.raises(UserError, match="is an export"):
         run_export(path, "saved_model")
 
 
@@ -164,7 +172,9 @@ def test_an_export_cannot_be_changed_or_exported(copy_export):
 def test_a_missing_extra_is_named(format, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=rf"densenet-slim\[{format}\]"):
-        export_model(ExportOptions("m", save_checkpoint(make_model(), "run"), format))
+        export_model(
+            ExportOptions(output_file="m", checkpoint_path=save_checkpoint(make_model(), "run"), format=format)
+        )
 
 
 @pytest.mark.slow

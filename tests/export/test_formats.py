@@ -11,10 +11,10 @@ import tensorflow as tf
 from PIL import Image
 
 from densenet_slim.checkpoints import storage
-from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.export.exporter import export_model
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.inference import runtimes
+from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.predictor import open_predictor
 from tests.helpers.evaluation import (  # noqa: F401
     ROOT,
@@ -41,7 +41,7 @@ from tests.helpers.export import (
 @pytest.mark.slow
 def test_every_network_variant(copy_export, format, variant):
     model, pixels, expected = get_reference(variant)
-    exported = open_predictor(copy_export(format, variant), LoadOptions())
+    exported = open_predictor(PredictOptions(copy_export(format, variant)))
     np.testing.assert_allclose(exported.compute_logits(pixels[:5]), expected[:5], atol=1e-4)
     assert exported.card == model.card
 
@@ -52,7 +52,7 @@ def test_every_network_variant(copy_export, format, variant):
 def test_averages_tasks_and_temperature(format, averaged, multi_label):
     raw, average = make_model(multi_label=multi_label, run=make_run_fields(), temperature=1.7), make_model(seed=1)
     save_checkpoint(raw, "run", extra={name + storage.EMA_SUFFIX: value for name, value in average.weights.items()})
-    path, summary = run_export("run", format, load=LoadOptions(moving_average_decay=None if averaged else 0))
+    path, summary = run_export("run", format, moving_average_decay=None if averaged else 0)
     pixels, exported = make_images(raw.card, 5), runtimes.load_export(path, format)
     expected = compute_reference_logits(average if averaged else raw, pixels)
     powers = np.exp(expected / 1.7)
@@ -71,9 +71,9 @@ def test_averages_tasks_and_temperature(format, averaged, multi_label):
 @pytest.mark.parametrize("format", FILES)
 def test_fixed_batch_size_image_size_override_and_renamed_file(format):
     model = make_model()
-    path, _ = run_export(save_checkpoint(model, "run"), format, batch_size=3, load=LoadOptions(image_size=14))
+    path, _ = run_export(save_checkpoint(model, "run"), format, batch_size=3, image_size=14)
     pathlib.Path(path).rename("renamed")
-    exported = open_predictor("renamed", LoadOptions())
+    exported = open_predictor(PredictOptions("renamed"))
     pixels = make_images(exported.card, 4)
     assert pixels.shape[1] == 14 and runtimes.load_export("renamed", format).batch_size == 3
     np.testing.assert_allclose(exported.compute_logits(pixels), compute_reference_logits(model, pixels), atol=1e-4)
@@ -131,7 +131,7 @@ def test_a_graph_def_has_no_attribute_that_tensorflow_1_lacks(copy_export, has_w
     if has_weights:
         copy_export("frozen")
     else:
-        export_model(ExportOptions("model.pb", load=LoadOptions("densenet_bc_10_4")))
+        export_model(ExportOptions(output_file="model.pb", model_name="densenet_bc_10_4"))
     graph = tf.compat.v1.GraphDef.FromString(pathlib.Path("model.pb").read_bytes())
     attributes = {(node.op, name) for node in graph.node for name in node.attr}
     assert ("MaxPool" if has_weights else "FusedBatchNormV3") in {node.op for node in graph.node}

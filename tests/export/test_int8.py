@@ -98,7 +98,9 @@ def test_absent_classes_do_not_count_as_agreement():
 
 def test_one_split_is_divided(tmp_path):
     data, _ = make_data(tmp_path, {"train": 25}, NAMES)
-    calibration, other, _ = samples.load_int8_samples(ExportOptions("m", dataset_dir=data), make_model().card)
+    calibration, other, _ = samples.load_int8_samples(
+        ExportOptions(output_file="m", dataset_dir=data), make_model().card
+    )
     assert (len(calibration), len(other)) == (12, 13)
     assert len({image.tobytes() for image in (*calibration, *other)}) == 25
 

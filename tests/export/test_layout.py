@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
+from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.export import alignment, segmentation
 from densenet_slim.export.quantization import quantizer
 from densenet_slim.graph import folding, nodes
@@ -11,7 +11,7 @@ from densenet_slim.inference import runtimes
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.transforms.transform import Transform
-from tests.helpers.evaluation import make_random_values
+from tests.helpers.evaluation import make_card, make_random_values
 from tests.helpers.export import NAMES, compute_reference_logits, get_reference, make_images, require_format
 
 
@@ -52,7 +52,7 @@ def test_large_feature_maps_are_segmented_and_opencv_reads_them(tmp_path, writer
     spec, random = DenseNetSpec("net", (4, 1), 32, 64, "small"), np.random.default_rng(0)
     shapes = functional.describe_network(spec, len(NAMES), 32, 3)[0]
     weights = {name: make_random_values(name, shape, random) for name, shape in shapes.items()}
-    model = LoadedCheckpoint(ModelCard(spec, Transform(32), NAMES), weights, "synthetic")
+    model = LoadedCheckpoint(make_card(spec, Transform(32), NAMES), weights, "synthetic")
     path, pixels = tmp_path / "model.onnx", make_images(model.card, 2)
     expected = compute_reference_logits(model, pixels)
     actual = run_graph(writer, path, folding.fold_checkpoint(model), model.card, pixels)

@@ -10,12 +10,20 @@ import tensorflow as tf
 from PIL import Image
 
 import densenet_slim
-from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.inference import image_files
 from densenet_slim.inference.classification import classify_images
 from densenet_slim.inference.options import ClassifyOptions
 from densenet_slim.transforms.transform import Transform
-from tests.helpers.evaluation import ROOT, SPEC, make_image, make_model, read_csv, save_checkpoint, save_image
+from tests.helpers.evaluation import (
+    ROOT,
+    SPEC,
+    make_card,
+    make_image,
+    make_model,
+    read_csv,
+    save_checkpoint,
+    save_image,
+)
 from tests.helpers.evaluation import isolated_directories as isolated_directories
 from tests.helpers.export import FILES, replace_card, run_export
 
@@ -61,7 +69,7 @@ def compute_all_probabilities(checkpoint, directory, paths):
     """Returns the probabilities [len(paths), classes] of each route, by its name."""
     result = densenet_slim.evaluate_model(checkpoint_path=checkpoint, dataset_dir=directory, report=False)
     scores = {f"{directory}/{row['path']}": row for row in read_csv(f"{result.eval_dir}/scores.csv")}
-    classify_images(ClassifyOptions(checkpoint, paths, "all.csv", top_k=9))
+    classify_images(ClassifyOptions(checkpoint, output_file="all.csv", top_k=9), paths)
     classified = {(row["path"], row["label"]): float(row["probability"]) for row in read_csv("all.csv")}
     model = densenet_slim.load_model(checkpoint)
     routes = {
@@ -101,7 +109,7 @@ def paths(photo_directory):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_the_documented_preprocessing_gives_the_models_pixels(paths, name):
-    card = ModelCard(SPEC, TRANSFORMS[name], ("a", "b"), intensity_range=INTENSITY_RANGE)
+    card = make_card(SPEC, TRANSFORMS[name], ("a", "b"), intensity_range=INTENSITY_RANGE)
     pathlib.Path("model.pb.card.json").write_text(card.to_json())
     shutil.copy(paths[0], "photo.jpg")
     exec(PREAMBLE, names := {})
@@ -132,7 +140,7 @@ def test_deep_images_are_scaled_by_the_cards_range():
     path, model = save_image(pathlib.Path("deep.png"), samples), densenet_slim.load_model("run")
     expected = model.predict(np.full((16, 16), 56, np.uint8)).probabilities[0]
     np.testing.assert_allclose(model.predict([path, Image.fromarray(samples)]).probabilities, [expected] * 2, atol=1e-6)
-    classify_images(ClassifyOptions("run", [path], "out.csv"))
+    classify_images(ClassifyOptions("run", output_file="out.csv"), [path])
     assert float(read_csv("out.csv")[0]["probability"]) == pytest.approx(expected.max(), abs=1e-6)
 
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from densenet_slim.backends.cpu.inference import inference_compiler, inference_executor
-from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
+from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.graph import folding, nodes
 from densenet_slim.inference import predictor
 from densenet_slim.inference.tensorflow_functions import build_tensorflow_functions
@@ -15,7 +15,7 @@ from densenet_slim.nets import functional
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils.errors import UserError
-from tests.helpers.evaluation import load_pretrained, make_random_values
+from tests.helpers.evaluation import load_pretrained, make_card, make_random_values
 from tests.helpers.export import (
     VARIANTS,
     compute_reference_logits,
@@ -73,7 +73,7 @@ def test_wide_bottlenecks_match_with_partial_panels_and_dead_channels(growth, st
     shapes = functional.describe_network(spec, 2, size, 3)[0]
     weights = {name: make_random_values(name, shape, random) for name, shape in shapes.items()}
     weights["net/block1/layer2/x1/BatchNorm/gamma"][::3] = 0
-    model = LoadedCheckpoint(ModelCard(spec, Transform(size), ("a", "b")), weights, "synthetic")
+    model = LoadedCheckpoint(make_card(spec, Transform(size), ("a", "b")), weights, "synthetic")
     pixels = make_images(model.card, 3)
     logits = create_cpu_executor(folding.fold_checkpoint(model), tf.float32).logits(pixels)
     np.testing.assert_allclose(logits, compute_reference_logits(model, pixels), atol=2e-5)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from densenet_slim.data import factory
 from densenet_slim.data.conversion.converter import convert_dataset
-from densenet_slim.data.settings import ConvertOptions
+from densenet_slim.data.settings import ConvertOptions, DatasetOptions, DataSettings
 
 
 @pytest.fixture(autouse=True)
@@ -77,11 +77,16 @@ def run_convert(source, output_directory, name=None, fraction=None, seed=0, **se
     return output_directory
 
 
+def list_split_names(name, directory, settings=None):
+    options = (settings or DataSettings()).extract(DatasetOptions, dataset_name=name, dataset_dir=directory)
+    return factory.open_reader(options).split_names
+
+
 def open_split(directory, split="train", name=None):
     return factory.get_dataset(name, split, str(directory))
 
 
-def count_carved_examples(directory, name=None):
+def count_pooled_examples(directory, name=None):
     return sum(open_split(directory, split, name).num_samples for split in ("train", "validation"))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
+from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.export.exporter import export_model
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.inference import runtimes
@@ -62,7 +62,9 @@ def make_model(variant="bottleneck", seed=0, **card):
 def replace_card(model, **fields):
     """`fields` are those of the card and of its task."""
     card = model.card
-    fields = {"spec": card.spec, "transform": card.transform, "names": fields.pop("class_names", card.class_names)} | fields
+    stored = {name: x for name, x in vars(card).items() if name not in ("task", "training_set_digest")}
+    stored |= {name: getattr(card.task, name) for name in ("temperature", "thresholds", "cross_fitted_thresholds")}
+    fields = stored | {"label_mode": card.task.name, "names": fields.pop("class_names", card.class_names)} | fields
     return dataclasses.replace(model, card=make_card(**fields))
 
 
@@ -111,4 +113,6 @@ def require_format(format):
 def run_export(checkpoint, format, **options):
     """Into the working directory. Returns the export's path and the summary."""
     require_format(format)
-    return FILES[format], export_model(ExportOptions(output_file=FILES[format], checkpoint_path=checkpoint, format=format, **options)).summary
+    return FILES[format], export_model(
+        ExportOptions(output_file=FILES[format], checkpoint_path=checkpoint, format=format, **options)
+    ).summary

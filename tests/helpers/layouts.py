@@ -7,8 +7,8 @@ import pydicom
 from pydicom.dataset import FileMetaDataset
 
 from densenet_slim.data import factory
-from densenet_slim.data.settings import SourceOptions
-from tests.helpers.data import encode_image, make_noise, write_file
+from densenet_slim.data.settings import DataSettings
+from tests.helpers.data import encode_image, list_split_names, make_noise, write_file
 
 POOL = "train or validation"
 
@@ -37,12 +37,12 @@ def write_dicom(path, pixels, interpretation="MONOCHROME2", bits=None, syntax=No
 
 def read_dataset(directory, options=None, name=None):
     """Maps each stored image name to its split and its class, or to the sorted list of its positive labels."""
-    examples, options = {}, options or SourceOptions()
-    for split in factory.list_split_names(name, str(directory), options):
+    examples, options = {}, options or DataSettings()
+    for split in list_split_names(name, str(directory), options):
         dataset = factory.get_dataset(name, split, str(directory), options=options)
         names = np.array(dataset.class_names)
         for filename, label in zip(dataset.list_filenames(), dataset.labels, strict=True):
-            labels = sorted(names[label == 1].tolist()) if dataset.multi_label else str(names[label])
+            labels = sorted(names[label == 1].tolist()) if (dataset.task.name == "multi") else str(names[label])
             examples[filename] = POOL if dataset.split_origin == "carved" else split, labels
     return examples
 

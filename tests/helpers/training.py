@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from densenet_slim.checkpoints import storage
-from densenet_slim.training.config import planning, recipes
+from densenet_slim.training.config import planning
 from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.training.distribution import Cluster
 from densenet_slim.training.trainer import train_model

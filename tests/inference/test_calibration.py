@@ -10,11 +10,10 @@ import pytest
 from PIL import Image
 from scipy import special
 
-from densenet_slim.checkpoints.options import LoadOptions
-from densenet_slim.inference import ensemble, grad_cam, postprocessing
+from densenet_slim import load_model
+from densenet_slim.inference import grad_cam
 from densenet_slim.inference.classification import classify_images
-from densenet_slim.inference.model import load_model
-from densenet_slim.inference.options import ClassifyOptions
+from densenet_slim.inference.options import ClassifyOptions, PredictOptions
 from densenet_slim.inference.predictor import open_predictor
 from densenet_slim.utils.errors import UserError
 from tests.helpers.evaluation import (
@@ -66,20 +65,20 @@ def test_a_two_class_threshold_selects_the_label_on_calibrated_probabilities(mod
         np.testing.assert_allclose(predictions.logits, logits[0], atol=1e-5)
         np.testing.assert_allclose(predictions.probabilities, probabilities, atol=1e-5)
         assert predictions.class_ids.tolist() == expected and predictions.labels == ["ab"[k] for k in expected]
-    classify_images(ClassifyOptions("run", paths, "out.csv", grad_cam_dir="heat"))
+    classify_images(ClassifyOptions("run", output_file="out.csv", grad_cam_dir="heat"), paths)
     rows = read_csv("out.csv")
     assert [int(row["class_id"]) for row in rows] == expected
     assert [float(row["probability"]) for row in rows] == pytest.approx(probabilities[range(8), expected], abs=1e-5)
     assert sorted(glob.glob("*", root_dir="heat")) == [f"{index}.png.{k}.png" for index, k in enumerate(expected)]
-    assert json.loads(model.card.to_json())["format_version"] == 2
+    assert json.loads(model.card.to_json())["thresholds"] == [1 - threshold, threshold]
 
 
 def test_decisions_survive_saturated_probabilities(models):
     logits = np.float32([[0, 1e-6], [0, 19], [0, 23], [300, 0]])
     card = replace_card(models[0], temperature=1e3).card
-    assert postprocessing.decide_classes(logits, card).tolist() == [1, 1, 1, 0]
+    assert card.task.decide_classes(logits).tolist() == [1, 1, 1, 0]
     card = replace_card(models[0], temperature=1.0, thresholds=(1e-9, 1 - 1e-9)).card
-    assert postprocessing.decide_classes(logits, card).tolist() == [0, 0, 1, 0]
+    assert card.task.decide_classes(logits).tolist() == [0, 0, 1, 0]
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -89,20 +88,25 @@ def test_an_ensemble_averages_calibrated_probabilities(models, logits, multi_lab
     thresholds = [(0.2, 0.8), (0.6, 0.4)]
     save_folds([replace_card(models[k], thresholds=thresholds[k]) for k in range(2)], multi_label=multi_label)
     np.testing.assert_allclose(load_model("folds").predict(PIXELS).probabilities, probabilities.mean(0), atol=1e-5)
-    predictor = open_predictor("folds", LoadOptions())
-    assert predictor.card.thresholds == pytest.approx((0.4, 0.6))
-    cards, fold_indices = [member.card for member in predictor.members], np.arange(8) % 2
-    held_out = ensemble.combine_logits(logits, cards, np.arange(2)[:, None] == fold_indices)
-    actual = postprocessing.compute_probabilities(held_out, multi_label)
+    predictor = open_predictor(PredictOptions("folds"))
+    assert predictor.card.task.thresholds == pytest.approx((0.4, 0.6))
+    task, tasks, fold_indices = (
+        predictor.card.task,
+        [member.card.task for member in predictor.members],
+        np.arange(8) % 2,
+    )
+    held_out = task.combine_logits(logits, tasks, np.arange(2)[:, None] == fold_indices)
+    actual = task.compute_outputs(held_out)
     np.testing.assert_allclose(actual, probabilities[fold_indices, range(8)], atol=1e-5)
-    assert np.isfinite(ensemble.combine_logits(1e4 * logits, cards)).all()
+    assert np.isfinite(task.combine_logits(1e4 * logits, tasks)).all()
 
 
 def test_classify_writes_an_ensembles_embeddings_and_heat_maps(models, logits, paths):
     save_folds(models)
     for _ in range(2):  # a rerun replaces its own outputs
         classify_images(
-            ClassifyOptions("folds", paths, "folds/p.csv", grad_cam_dir="heat", embeddings_file="folds/e.npz")
+            ClassifyOptions("folds", output_file="folds/p.csv", grad_cam_dir="heat", embeddings_file="folds/e.npz"),
+            paths,
         )
     with np.load("folds/e.npz") as stored:
         assert stored["paths"].tolist() == paths == [row["path"] for row in read_csv("folds/p.csv")]
@@ -114,7 +118,7 @@ def test_classify_writes_an_ensembles_embeddings_and_heat_maps(models, logits, p
 
 def test_identical_folds_have_the_heat_map_of_one(models):
     save_folds([models[0]] * 2)
-    predictor = open_predictor("folds", LoadOptions())
+    predictor = open_predictor(PredictOptions("folds"))
     maps = [grad_cam.compute_heat_maps(each, PIXELS[:1], [[0, 1]]) for each in (predictor, predictor.members[0])]
     assert np.max(maps) == 1
     np.testing.assert_allclose(*maps, atol=1e-5)
@@ -122,7 +126,7 @@ def test_identical_folds_have_the_heat_map_of_one(models):
 
 def test_unusable_fold_directories_are_refused(models):
     save_folds(models)
-    with pytest.raises(UserError, match="=folds is a cross-validation directory.*fold0"):
+    with pytest.raises(UserError, match="folds is a cross-validation directory.*fold0"):
         run_export("folds", "frozen")
     shutil.rmtree("folds/fold1")
     with pytest.raises(UserError, match="folds has 1 of its 2 folds"):
@@ -131,10 +135,10 @@ def test_unusable_fold_directories_are_refused(models):
     with pytest.raises(UserError, match="differ in class_names"):
         load_model("folds")
     save_checkpoint(replace_card(models[1], thresholds=(0.9, 0.1)), "folds/fold1", step=20)
-    with pytest.raises(UserError, match="only 1 of the 2 folds in folds have thresholds"):
+    with pytest.raises(UserError, match="only 1 of the 2 folds in .*folds have thresholds"):
         load_model("folds")
     save_checkpoint(models[0], "folds")
-    assert not open_predictor("folds", LoadOptions()).members  # its own checkpoint takes precedence
+    assert not open_predictor(PredictOptions("folds")).members  # its own checkpoint takes precedence
 
 
 def test_embeddings_replace_no_other_file_and_need_a_checkpoint(models, paths):
@@ -147,11 +151,15 @@ def test_embeddings_replace_no_other_file_and_need_a_checkpoint(models, paths):
         (run_export(checkpoint, "frozen")[0], "out.csv", "out.npz", "is an export"),
     ]:
         with pytest.raises(UserError, match=message):
-            classify_images(ClassifyOptions(source, paths, output_file, "csv", embeddings_file=embeddings_file))
+            classify_images(
+                ClassifyOptions(source, output_file=output_file, output_format="csv", embeddings_file=embeddings_file),
+                paths,
+            )
     assert np.load("mine.npz")["values"] == [1] and not [name for name in os.listdir() if name.startswith("out")]
 
 
 def test_a_non_square_overlay_keeps_its_aspect(models, paths):
-    options = LoadOptions(image_size=(16, 28))
-    classify_images(ClassifyOptions(save_checkpoint(models[0], "run"), paths[:1], grad_cam_dir="heat", load=options))
+    classify_images(
+        ClassifyOptions(save_checkpoint(models[0], "run"), grad_cam_dir="heat", image_size=(16, 28)), paths[:1]
+    )
     assert [Image.open(path).size for path in glob.glob("heat/*.png")] == [(224, 128)]

@@ -1,7 +1,6 @@
 """Classify, from files to its outputs."""
 
 import csv
-import dataclasses
 import glob
 import io
 import json
@@ -30,7 +29,7 @@ from tests.helpers.evaluation import (
     save_image,
 )
 from tests.helpers.evaluation import isolated_directories as isolated_directories
-from tests.helpers.export import run_forked
+from tests.helpers.export import replace_card, run_forked
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +54,7 @@ def logits(model):
 
 
 def test_csv_has_a_row_for_each_image(photos, logits):
-    classify_images(ClassifyOptions("run", ["photos", photos[0]], "out/predictions.csv", batch_size=3))
+    classify_images(ClassifyOptions("run", output_file="out/predictions.csv", batch_size=3), ["photos", photos[0]])
     rows = read_csv("out/predictions.csv")
     assert list(rows[0]) == ["path", "class_id", "label", "probability", "rank"]
     assert [(row["path"], int(row["class_id"])) for row in rows] == list(zip(photos, logits.argmax(1), strict=True))
@@ -63,12 +62,12 @@ def test_csv_has_a_row_for_each_image(photos, logits):
 
 
 def test_json_lines_and_text_rank_the_classes(photos, logits, capsys):
-    classify_images(ClassifyOptions("run", photos, output_format="jsonl", top_k=99))
+    classify_images(ClassifyOptions("run", output_format="jsonl", top_k=99), photos)
     for line, path, row in zip(capsys.readouterr().out.splitlines(), photos, logits, strict=True):
         prediction = json.loads(line)
         assert prediction["path"] == path
         assert [entry["label"] for entry in prediction["predictions"]] == [NAMES[k] for k in np.argsort(-row)]
-    classify_images(ClassifyOptions("run", photos[:1]))
+    classify_images(ClassifyOptions("run"), photos[:1])
     path, *lines = capsys.readouterr().out.splitlines()
     assert path == photos[0]
     assert [line.split("%  ")[1] for line in lines] == [NAMES[k] for k in np.argsort(-logits[0])[:5]]
@@ -76,19 +75,18 @@ def test_json_lines_and_text_rank_the_classes(photos, logits, capsys):
 
 def test_multi_label_lists_every_present_class(photos, logits, model, tmp_path):
     thresholds = tuple(0.0 if k == logits[0].argmin() else 1.1 for k in range(len(NAMES)))
-    card = dataclasses.replace(model.card, multi_label=True, thresholds=thresholds)
-    save_checkpoint(dataclasses.replace(model, card=card), tmp_path / "multi")
-    classify_images(ClassifyOptions("multi", photos[:1], "all.csv"))
+    save_checkpoint(replace_card(model, multi_label=True, thresholds=thresholds), tmp_path / "multi")
+    classify_images(ClassifyOptions("multi", output_file="all.csv"), photos[:1])
     probabilities = [float(row["probability"]) for row in read_csv("all.csv")]
     assert probabilities == pytest.approx(sorted(tf.sigmoid(logits[0]).numpy(), reverse=True), abs=1e-5)
-    classify_images(ClassifyOptions("multi", photos[:1], "top.csv", top_k=1, grad_cam_dir="heat"))
+    classify_images(ClassifyOptions("multi", output_file="top.csv", top_k=1, grad_cam_dir="heat"), photos[:1])
     rows = [(int(row["class_id"]), row["present"]) for row in read_csv("top.csv")]
     assert rows == [(logits[0].argmax(), "0"), (logits[0].argmin(), "1")]
     assert glob.glob("*", root_dir="heat") == [f"1.PNG.{logits[0].argmin()}.png"]
 
 
 def test_overlays_of_files_with_one_name_do_not_collide(photos, logits, tmp_path):
-    classify_images(ClassifyOptions("run", ["photos"], grad_cam_dir="heat"))
+    classify_images(ClassifyOptions("run", grad_cam_dir="heat"), ["photos"])
     expected = {f"{path.removeprefix('photos/')}.{k}.png" for path, k in zip(photos, logits.argmax(1), strict=True)}
     written = {
         str(path.relative_to(tmp_path / "heat")): Image.open(path).size for path in tmp_path.glob("heat/**/*.png")
@@ -108,22 +106,22 @@ def test_unreadable_files_are_named_and_the_rest_are_classified(photos, tmp_path
 
 
 def test_a_failure_leaves_the_earlier_output_file_unchanged(photos, tmp_path):
-    classify_images(ClassifyOptions("run", photos[:1], "out.csv"))
+    classify_images(ClassifyOptions("run", output_file="out.csv"), photos[:1])
     earlier = (tmp_path / "out.csv").read_text()
     (tmp_path / "heat").mkdir()
     (tmp_path / "heat/b").write_text("blocks the second overlay's directory")
     with pytest.raises(FileExistsError):
-        classify_images(ClassifyOptions("run", photos, "out.csv", grad_cam_dir="heat", batch_size=1))
+        classify_images(ClassifyOptions("run", output_file="out.csv", grad_cam_dir="heat", batch_size=1), photos)
     assert (tmp_path / "out.csv").read_text() == earlier and not list(tmp_path.glob(".staging*"))
 
 
 def test_the_output_file_may_be_a_symbolic_link_or_a_pipe(photos):
     os.symlink("target.csv", "link.csv")
-    classify_images(ClassifyOptions("run", photos, "link.csv"))
+    classify_images(ClassifyOptions("run", output_file="link.csv"), photos)
     assert os.path.islink("link.csv") and [row["path"] for row in read_csv("target.csv")] == photos
     os.mkfifo("pipe.csv")
     with open(os.open("pipe.csv", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe, open("target.csv", "rb") as expected:
-        classify_images(ClassifyOptions("run", photos, "pipe.csv"))
+        classify_images(ClassifyOptions("run", output_file="pipe.csv"), photos)
         assert pipe.read() == expected.read()
 
 
@@ -157,11 +155,10 @@ def test_all_encodings_give_the_same_prediction(model, tmp_path):
 
 
 def test_names_stay_text_everywhere(photos, model, tmp_path, capsys):
-    card = dataclasses.replace(model.card, class_names=("\x1b[2Jx\ny", *NAMES[1:]))
-    save_checkpoint(dataclasses.replace(model, card=card), tmp_path / "odd")
+    save_checkpoint(replace_card(model, class_names=("\x1b[2Jx\ny", *NAMES[1:])), tmp_path / "odd")
     os.rename(photos[0], path := os.fsdecode(b"=cmd\xff.png"))
     for output in (None, "out.csv", "out.jsonl"):
-        classify_images(ClassifyOptions("odd", [path], output, top_k=7))
+        classify_images(ClassifyOptions("odd", output_file=output, top_k=7), [path])
     stdout = capsys.readouterr().out
     assert "\\x1b[2Jx\\ny" in stdout and "\x1b" not in stdout and len(stdout.splitlines()) == 8
     assert {"'=1+1", "'=cmd\\udcff.png"} <= {cell for row in read_csv("out.csv") for cell in row.values()}
@@ -193,4 +190,6 @@ def test_no_cell_is_a_formula_and_no_text_is_lost(name):
 )
 def test_bad_input_names_its_cause(photos, arguments, message):
     with pytest.raises(UserError, match=message):
-        classify_images(ClassifyOptions(*arguments))
+        path, paths, *others = arguments
+        options = dict(zip(("output_file", "output_format", "top_k"), others, strict=False))
+        classify_images(ClassifyOptions(path or "", **options), paths)

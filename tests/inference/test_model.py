@@ -1,6 +1,5 @@
 """The prediction API, against the unfolded network."""
 
-import dataclasses
 import io
 import pathlib
 import re
@@ -13,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from densenet_slim.inference.model import load_model
+from densenet_slim import load_model
 from densenet_slim.utils.errors import UserError
 from tests.helpers.evaluation import (
     NAMES,
@@ -26,7 +25,7 @@ from tests.helpers.evaluation import (
     save_image,
 )
 from tests.helpers.evaluation import isolated_directories as isolated_directories
-from tests.helpers.export import run_export
+from tests.helpers.export import replace_card, run_export
 
 CHECKPOINT = make_model()
 PIXELS = np.array([make_image(seed) for seed in range(6)])
@@ -92,8 +91,9 @@ def test_embeddings_are_the_classifier_input(model, logits):
 def test_multi_label_predictions_apply_the_thresholds(logits):
     probabilities = tf.sigmoid(logits).numpy()
     thresholds = tuple(np.median(probabilities, 0).tolist())
-    card = dataclasses.replace(CHECKPOINT.card, multi_label=True, thresholds=thresholds)
-    predictions = load_model(save_checkpoint(dataclasses.replace(CHECKPOINT, card=card), "run")).predict(PIXELS)
+    predictions = load_model(
+        save_checkpoint(replace_card(CHECKPOINT, multi_label=True, thresholds=thresholds), "run")
+    ).predict(PIXELS)
     np.testing.assert_allclose(predictions.probabilities, probabilities, atol=1e-5)
     np.testing.assert_array_equal(predictions.present, expected := probabilities >= thresholds)
     assert predictions.present_labels == [[NAMES[k] for k in np.flatnonzero(row)] for row in expected]

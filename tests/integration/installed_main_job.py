@@ -50,11 +50,11 @@ assert sys.modules["datasets"] is datasets and hasattr(datasets, "load_dataset")
 assert "densenet_slim.backends.cpu.training.backend" in sys.modules
 
 import tensorflow as tf  # noqa: E402
+from densenet_slim.datasets import dataset_factory  # noqa: E402
+from densenet_slim.preprocessing import preprocessing_factory  # noqa: E402
 from tensorflow.python.framework import kernels  # noqa: E402
 
-from densenet_slim.datasets import dataset_factory  # noqa: E402
 from densenet_slim.nets import nets_factory  # noqa: E402
-from densenet_slim.preprocessing import preprocessing_factory  # noqa: E402
 
 assert any(kernel.op.startswith("DenseNet") for kernel in kernels.get_all_registered_kernels().kernel)
 assert dataset_factory.get_dataset(None, "train", "data").num_samples == 34

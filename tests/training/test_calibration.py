@@ -10,7 +10,7 @@ import tensorflow as tf
 from densenet_slim.checkpoints import loading, storage
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.evaluation.examples import decode_images
-from densenet_slim.inference import postprocessing
+from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.predictor import open_predictor
 from densenet_slim.nets.specs import DENSENET121
 from densenet_slim.tasks.scoring import fitting
@@ -45,18 +45,20 @@ def test_a_card_is_fitted_to_the_weights_of_its_checkpoint(two_class_records, tr
     labels = validation.labels[validation.indices]
     validated_steps = [row["step"] for row in read_metrics(train_dir) if "validation_loss" in row]
     cards = {step: storage.read_card(f"{train_dir}/model.ckpt-{step}") for step in range(1, 13)}
-    assert [step for step, card in cards.items() if card.temperature != 1 or card.thresholds] == validated_steps
+    assert [
+        step for step, card in cards.items() if card.task.temperature != 1 or card.task.thresholds
+    ] == validated_steps
     for path in (train_dir, train_dir / "best", train_dir / f"model.ckpt-{validated_steps[0]}"):
-        predictor = open_predictor(path, LoadOptions())
+        predictor = open_predictor(PredictOptions(path))
         card = predictor.card
         pixels = decode_images(validation.records.first_split, validation.indices, card.transform)
         logits = predictor.compute_logits(pixels)
-        assert card.temperature == pytest.approx(fitting.fit_temperature(logits, labels), rel=1e-3)
-        assert (postprocessing.decide_classes(logits, card)[labels == 0] == 0).mean() >= 0.9
-        assert (card.run["positive_class"], card.run["threshold_target"]) == (0, {"sensitivity": 0.9})
-        assert len(card.run["cross_fitted_thresholds"]) == fitting.CROSS_FIT_PARTS
+        assert card.task.temperature == pytest.approx(fitting.fit_temperature(logits, labels), rel=1e-3)
+        assert (card.task.decide_classes(logits)[labels == 0] == 0).mean() >= 0.9
+        assert card.task.positive_class == 0
+        assert len(card.task.cross_fitted_thresholds) == fitting.CROSS_FIT_PARTS
     raw_card = loading.load_checkpoint(str(train_dir), LoadOptions(moving_average_decay=0)).card
-    assert (raw_card.temperature, raw_card.thresholds) == (1, None)
+    assert (raw_card.task.temperature, raw_card.task.thresholds) == (1, None)
 
 
 @pytest.mark.slow
@@ -82,7 +84,11 @@ def test_resuming_and_fine_tuning_inherit_the_size_and_the_padding(two_class_rec
         make_options(two_class_records, tmp_path / "new", checkpoint_path=str(train_dir)),
     ):
         card = trainer.create_loop(options, Cluster(), options.train_dir).plan.card
-        assert (card.transform, card.temperature, card.thresholds) == (read_card(train_dir).transform, 1, None)
+        assert (card.transform, card.task.temperature, card.task.thresholds) == (
+            read_card(train_dir).transform,
+            1,
+            None,
+        )
     assert {row["image_size"] for row in read_metrics(train_dir)} == {"16x24"}
 
 

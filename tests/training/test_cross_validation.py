@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import densenet_slim
+from densenet_slim import tasks
 from densenet_slim.checkpoints import loading, storage, training_set
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.cli import app
@@ -74,7 +75,12 @@ def test_each_image_is_predicted_once_by_a_model_that_never_saw_its_group(patien
     accuracies = []
     for index, fold in enumerate(resumed_result.cross_validation.folds):
         is_held_out = np.array([row["fold"] == str(index) for row in rows])
-        assert (training_set.read_training_set(fold.checkpoint_path).contains(groups, groups) == ~is_held_out).all()
+        assert (
+            training_set.read_training_set(fold.checkpoint_path, storage.read_card(fold.checkpoint_path)).contains(
+                groups, groups
+            )
+            == ~is_held_out
+        ).all()
         plan = create_plan(patient_table, fold_index=index, **FLAGS)
         assert plan.validation_fingerprint == read_card(fold.train_dir).run["settings"]["validation"]
         assert not np.isin([*plan.train.get_hashes()[1], *plan.validation.get_hashes()[1]], groups[is_held_out]).any()
@@ -125,14 +131,25 @@ def test_folds_are_stratified_and_keep_groups_and_duplicates_together(seed):
     groups = generator.integers(0, 400, 1000).astype(np.uint64) * (generator.random(1000) < 0.7)
     contents = generator.integers(1, 20_000, 1000).astype(np.uint64)
     labels = generator.choice(3, 1000, p=[0.8, 0.17, 0.03]) if seed % 2 else generator.random((1000, 2)) < [0.4, 0.03]
-    indices = folds.assign_folds(labels, contents, groups, fold_count)
+    indices = folds.assign_folds(
+        tasks.create_task([], "multi" if labels.ndim == 2 else None), labels, contents, groups, fold_count
+    )
     for hashes in (contents, groups):
         assert len(set(zip(hashes[hashes > 0], indices[hashes > 0], strict=True))) == len(set(hashes[hashes > 0]))
     one_hot = np.eye(3)[labels] if labels.ndim == 1 else labels
     counts = np.array([one_hot[indices == index].sum(0) for index in range(fold_count)])
     assert (np.abs(counts - counts.mean(0)) <= np.maximum(1.5, 0.05 * counts.mean(0))).all()
     order = generator.permutation(1000)
-    assert (folds.assign_folds(labels[order], contents[order], groups[order], fold_count) == indices[order]).all()
+    assert (
+        folds.assign_folds(
+            tasks.create_task([], "multi" if labels.ndim == 2 else None),
+            labels[order],
+            contents[order],
+            groups[order],
+            fold_count,
+        )
+        == indices[order]
+    ).all()
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 from densenet_slim.checkpoints import class_mapping, loading, storage
-from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.nets import functional
 from densenet_slim.nets.specs import get_spec
@@ -24,6 +23,7 @@ from tests.helpers.data import (  # noqa: F401
     write_file,
     write_records,
 )
+from tests.helpers.evaluation import make_card
 from tests.helpers.training import (
     TINY,
     assert_close,
@@ -141,7 +141,7 @@ def test_slims_1001_classes_align_with_1000_class_weights(tmp_path):
         str(tmp_path / "weights"),
         0,
         weights,
-        ModelCard(spec, transform, class_mapping.get_default_class_names(1000)),
+        make_card(spec, transform, class_mapping.get_default_class_names(1000)),
         1,
     )
     write_records(
@@ -185,7 +185,7 @@ def test_multi_label_training_fits_thresholds_on_validation(tmp_path):
     assert read_metrics(tmp_path / "run")[-1]["validation_auroc"] > 0.95
     saved = read_card(tmp_path / "run")
     thresholds = dict(zip(saved.class_names, saved.thresholds, strict=True))
-    assert saved.multi_label and thresholds["never"] == 0.5 != thresholds["red"]
+    assert (saved.task.name == "multi") and thresholds["never"] == 0.5 != thresholds["red"]
 
 
 @pytest.mark.slow

@@ -107,7 +107,9 @@ def test_only_a_command_that_slim_could_run_gets_slims_recipe(color_records, fas
     def get_recipe(data=color_records, overrides=None, **flags):
         overrides = overrides or {"learning_rate": 3e-4}
         recipe = create_loop(
-            TrainOptions(str(tmp_path / "run"), str(data), overrides=overrides, model_name=TINY, **flags)
+            TrainOptions(
+                train_dir=str(tmp_path / "run"), dataset_dir=str(data), overrides=overrides, model_name=TINY, **flags
+            )
         ).plan.recipe
         assert recipe.learning_rate == overrides.get("learning_rate", recipe.learning_rate)
         return recipe

@@ -9,9 +9,10 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from densenet_slim import tasks
 from densenet_slim.nets import nets_factory
 from densenet_slim.nets.backend import Backend
-from densenet_slim.training import losses, step, trainer
+from densenet_slim.training import step, trainer
 from densenet_slim.training.config import planning, recipes
 from densenet_slim.training.config.backend_selection import ComputeConfig
 from densenet_slim.training.config.recipes import Recipe
@@ -108,15 +109,13 @@ def test_muon_follows_the_singular_vectors_of_each_kernel():
 def test_a_masked_label_gives_no_gradient():
     logits, labels = tf.Variable([[0.3, -2.0, 1.0], [1.0, 1.0, 1.0]]), np.array([[1, -1, 0], [-1, -1, -1]])
     with tf.GradientTape() as tape:
-        loss = losses.compute_example_losses(logits, tf.constant(labels), 0.1, losses.compute_class_weights(labels, 3))
+        loss = TASK.compute_losses(logits, tf.constant(labels), 0.1, TASK.compute_class_weights(labels))
     assert ((tape.gradient(loss, logits).numpy() == 0) == (labels == -1)).all()
 
 
 def test_balancing_gives_each_class_equal_weight():
     labels = np.array([0] * 9 + [2])
-    np.testing.assert_allclose(
-        np.bincount(labels, losses.compute_class_weights(labels, 3)[labels]), [5, 0, 5], rtol=1e-6
-    )
+    np.testing.assert_allclose(np.bincount(labels, TASK.compute_class_weights(labels)[labels]), [5, 0, 5], rtol=1e-6)
 
 
 @pytest.mark.slow
@@ -159,6 +158,7 @@ def test_three_steps_equal_slims_in_a_session(color_records, tmp_path):
     np.testing.assert_allclose([row["loss"] for row in read_metrics(tmp_path)], expected_losses, rtol=1e-5)
 
 
+TASK = tasks.create_task("abc")
 SGD = {"recipe": "paper", "num_epochs": 1, "learning_rate": 0.02}
 
 

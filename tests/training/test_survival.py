@@ -16,6 +16,7 @@ import tensorflow as tf
 from densenet_slim.checkpoints import loading, storage
 from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
+from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.predictor import open_predictor
 from densenet_slim.training import step
 from densenet_slim.utils import files
@@ -212,7 +213,7 @@ def test_format_version_1_opens_and_resumes(tmp_path):
     directory = shutil.copytree(ROOT / "tests/fixtures/checkpoint-v1", tmp_path / "run")
     stored = np.load(directory / "answers.npz")
     np.testing.assert_allclose(
-        open_predictor(str(directory), LoadOptions()).compute_logits(stored["pixels"]), stored["logits"], atol=1e-4
+        open_predictor(PredictOptions(str(directory))).compute_logits(stored["pixels"]), stored["logits"], atol=1e-4
     )
     flags = {"dataset_name": "cifar10", "num_epochs": 2, "batch_size": 2, "moving_average_decay": 0.9}
     assert run_training(directory / "records", directory, **flags)["global_step"] == 6

@@ -54,8 +54,8 @@ def test_an_interrupted_run_resumes_on_another_thread(color_records, tmp_path, m
     ("settings", "message"),
     [
         ({"num_clones": 2, "clone_on_cpu": True}, "needs 2 logical CPUs"),
-        ({"recipe": "quick"}, "unknown --recipe=quick"),
-        ({"optimizer": "lion"}, "unknown --optimizer=lion"),
+        ({"recipe": "quick"}, "--recipe='quick' is not"),
+        ({"optimizer": "lion"}, "--optimizer='lion' is not"),
     ],
 )
 def test_invalid_options_raise(color_records, tmp_path, settings, message):

@@ -20,7 +20,7 @@ def test_an_output_cannot_overlap_an_input(tmp_path, monkeypatch, output):
     for link, target in {"alias.csv": "labels.csv", "link": "photos", "photos/out": "elsewhere"}.items():
         (tmp_path / link).symlink_to(tmp_path / target)
     with pytest.raises(UserError, match="the input"):
-        OutputGuard("eval", ["labels.csv", tmp_path / "photos"], lambda path: True).check([output])
+        OutputGuard("eval", ["labels.csv", tmp_path / "photos"]).check([output])
 
 
 @pytest.mark.parametrize("filename", ["scores[1].csv", "scores[1].csv/variables/data"])
@@ -39,12 +39,12 @@ def test_a_command_replaces_only_its_own_unmodified_output(tmp_path, filename):
         OutputGuard("classify", []).check([path])
     write_file(tmp_path / "moved" / filename, b"edit!")
     with pytest.raises(UserError, match="modified since"):
-        OutputGuard("eval", [], lambda path: True).check([path])
+        OutputGuard("eval", []).check([path])
 
 
-def test_released_outputs_empty_files_and_devices_are_accepted(tmp_path):
-    paths = [write_file(tmp_path / "old.csv", b"a"), write_file(tmp_path / "empty", b""), os.devnull]
-    guard = OutputGuard("eval", [], lambda path: path.endswith("old.csv"))
+def test_empty_files_and_devices_are_accepted(tmp_path):
+    paths = [write_file(tmp_path / "empty", b""), os.devnull]
+    guard = OutputGuard("eval", [])
     guard.check(paths)
     guard.record([os.devnull])
     with pytest.raises(UserError, match="did not write it"):

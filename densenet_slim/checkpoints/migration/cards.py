@@ -19,9 +19,7 @@ def upgrade_card(fields: dict[str, Any], source: str) -> dict[str, Any]:
     } | fields
     if not (run := fields["run"]):
         return upgraded
-    upgraded |= {
-        key: run.pop(key) for key in run.keys() & {"training_set", "cross_fitted_thresholds", "positive_class"}
-    }
+    upgraded |= {key: run[key] for key in run.keys() & {"training_set", "cross_fitted_thresholds", "positive_class"}}
     settings, progress, metric = run["settings"], run["progress"], "auroc" if fields["multi_label"] else "accuracy"
     settings["selection_metric"] = metric
     settings.setdefault("split_version", 1)

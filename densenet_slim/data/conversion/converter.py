@@ -192,6 +192,8 @@ def write_if_absent(directory: str, conversion: Conversion) -> bool:
                 f"{directory} contains data converted from other files or with other options; "
                 "delete it, or choose another --dataset_dir"
             )
+    if conversion.source_path:
+        metadata.store_source_location(conversion.digest, conversion.source_path, conversion.manifest.settings.encode())
     return existing is None
 
 
@@ -230,8 +232,7 @@ def _make_metadata(
         is_unsplit=holds_out and source_factory.is_user_dataset(conversion.name) and set(manifest.splits) == {"train"},
         seed=conversion.seed,
         intensity_range=validated.intensity_range,
-        source_path=conversion.source_path,
-        settings=manifest.settings.encode(),
+        settings=manifest.settings.remove_paths().encode(),
     )
 
 

@@ -11,6 +11,7 @@ from densenet_slim import tasks
 from densenet_slim.data.settings import IntensitySetting, SplitOrigin
 from densenet_slim.tasks.base import Task
 from densenet_slim.utils import files
+from densenet_slim.utils.cache import Cache
 from densenet_slim.utils.errors import UserError
 
 FORMAT_VERSION = 2
@@ -19,10 +20,11 @@ LABELS_FILENAME = "labels.txt"
 INDEX_FILENAME = "{}.index.npz"  # formatted with the split name
 STAGING_NAME = ".converting"
 MAX_CLASSES = 1_000_000
+_SOURCES = Cache("sources")
 # Stored key -> field name. Those from `source_status` on are absent in older data.
 _STORED_KEYS = {"name": "name", "splits": "splits", "source": "source_digest", "source_status": "status_digest"}
 _STORED_KEYS |= {"split_origins": "split_origins", "is_unsplit": "is_unsplit", "seed": "seed"}
-_STORED_KEYS |= {"intensity_range": "intensity_range", "source_path": "source_path", "settings": "settings"}
+_STORED_KEYS |= {"intensity_range": "intensity_range", "settings": "settings"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +40,7 @@ class DatasetMetadata:
     is_unsplit: bool = False
     seed: int = 0
     intensity_range: IntensitySetting = None  # None if no image has a high bit depth
-    source_path: str | None = None
-    settings: dict[str, Any] | None = None  # from `DataSettings.encode`
+    settings: dict[str, Any] | None = None  # from `DataSettings.encode`, without paths
 
     def write(self, directory: str) -> None:
         """Writes dataset.json and labels.txt to `directory`."""
@@ -56,6 +57,22 @@ def format_labels(class_names: Sequence[str]) -> bytes:
     """Returns slim's labels.txt, with one line for each class."""
     lines = (f"{class_id}:{' '.join(name.splitlines())}\n" for class_id, name in enumerate(class_names))
     return "".join(lines).encode(errors="replace")
+
+
+def store_source_location(source_digest: str, path: str, settings: dict[str, Any]) -> None:
+    """Keeps the path and the full settings of a source in the user's cache, since converted data has no local path."""
+    _SOURCES.write([source_digest], json.dumps([path, settings]).encode())
+
+
+def read_source_location(stored: DatasetMetadata) -> tuple[str | None, dict[str, Any] | None]:
+    """Returns the arguments of `store_source_location`, or else no path and the stored settings."""
+    path, settings = json.loads(content) if (content := _SOURCES.read([stored.source_digest])) else (None, None)
+    return (
+        path,
+        settings
+        if path and stored.settings is not None and stored.settings.items() <= settings.items()
+        else stored.settings,
+    )
 
 
 def is_incomplete(directory: str) -> bool:

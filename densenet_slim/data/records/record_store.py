@@ -116,6 +116,7 @@ def open_converted(directory: str, name: str = catalog.GENERIC_DATASET_NAME) -> 
         )
     shards = {split: [os.path.join(directory, shard) for shard in sizes] for split, sizes in stored.splits.items()}
     sizes = {os.path.join(directory, shard): size for split in stored.splits.values() for shard, size in split.items()}
+    source_path, settings = metadata.read_source_location(stored)
     return RecordStore(
         stored.name,
         directory,
@@ -127,8 +128,8 @@ def open_converted(directory: str, name: str = catalog.GENERIC_DATASET_NAME) -> 
         is_unsplit=stored.is_unsplit,
         split_seed=stored.seed,
         intensity_range=stored.intensity_range,
-        source_path=stored.source_path,
-        settings=stored.settings,
+        source_path=source_path,
+        settings=settings,
     )
 
 

@@ -34,7 +34,7 @@ def read_manifest(root: str, settings: DataSettings) -> Manifest:
     paths, tables = decoding.find_images([root], documents), table_discovery.list_tables(root)
     documents = sorted(path for path in documents if path.lower().endswith(related_tables.DOCUMENT_SUFFIXES))
     if not paths and not (tables and settings.image_dir):
-        raise UserError(f"{root} contains no images; train and eval read records in place, as --dataset_dir")
+        raise UserError(f"{root} contains no images. Train and eval read records in place, as --dataset_dir")
     mask_paths, uncertain_masks = (set(), {}) if settings.masks == "include" else masks.find_masks(paths, root)
     directories = {path.rpartition(os.sep)[0] for path in paths if path not in mask_paths}
     if overlays := {path for each in directories for path in outputs.list_outputs(each, "classify")}.intersection(

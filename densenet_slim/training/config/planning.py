@@ -29,6 +29,7 @@ from densenet_slim.training.optimization import schedules
 from densenet_slim.training.run_directory.resuming import RestoredCheckpoint
 from densenet_slim.training.variables import NetworkVariables, describe_variables
 from densenet_slim.transforms.augmentation import Augmentation
+from densenet_slim.utils import outputs
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.image_size import ImageSize, to_shape
 
@@ -113,7 +114,16 @@ class TrainingPlan:
 
     def describe_run(self) -> dict[str, Any]:
         """Returns the model card's `run`, without its progress."""
-        run = {"settings": self.get_settings(), "source_path": self.train.records.first_split.source_path}
+        source_path = self.train.records.first_split.source_path
+        run: dict[str, Any] = {
+            "settings": self.get_settings(),
+            "source_location": source_path and outputs.hash_path(source_path),
+        }
+        run["training_set"] = self.card.training_set_digest
+        if target := self.options.threshold_target:
+            run["threshold_target"] = {name: value for name, value in target._asdict().items() if value}
+        if self.options.positive_class is not None:
+            run["positive_class"] = self.card.class_names.index(self.options.positive_class)
         if self.options.num_folds:
             run[FOLD_KEY] = {"index": self.options.fold_index, "count": self.options.num_folds}
         return run if self.held_out_indices is None else {**run, HELD_OUT_KEY: self.held_out_indices}

@@ -133,8 +133,8 @@ def build_manifest(
     _check_groups(table, groups, splits)
     manifest = build_file_manifest(paths, cells, splits, groups, root, settings)
 
-    def describe_column(name: str) -> str:
-        return f"{name} of {os.path.basename(origins[name])}" if name in origins else name
+    def describe_column(name: str, text: str = "") -> str:
+        return (text or name) + (f" of {os.path.basename(origins[name])}" if name in origins else "")
 
     roles = {
         "paths": path_column,
@@ -147,10 +147,8 @@ def build_manifest(
     }
     summary = "; ".join(f"{role}: {names}" for role, names in roles.items() if names)
     messages = [f"Columns{'' if table.has_header else ', numbered from 0'}: {summary}", *manifest.messages]
-    manifest = dataclasses.replace(
-        manifest, messages=messages, group_origin=group_column and f"the column {roles['group']}" or ""
-    )
-    return manifest, [*lists, *origins.values()]
+    origin = describe_column(group_column, f"the column {group_column!r}") if group_column else ""
+    return dataclasses.replace(manifest, messages=messages, group_origin=origin), [*lists, *origins.values()]
 
 
 def _detect_path_column(table: Table, has_image: Callable[[str], bool]) -> str:

@@ -11,7 +11,7 @@ from densenet_slim.utils.text import normalize_cell
 
 
 def read_table_columns(
-    path: str, filenames: Sequence[str], columns: Sequence[str], settings: DataSettings
+    path: str, filenames: Sequence[str], columns: Sequence[str], settings: DataSettings | None = None
 ) -> dict[str, list[str | None]]:
     """Returns the text of each of `columns` for each image, with None for an image without a row. No image is opened.
 
@@ -38,7 +38,7 @@ def read_table_columns(
         return 0, ()
 
     path = files.make_absolute(path)
-    table, path_column = csv_file.read_table(path, settings, lambda cell: bool(find_names(cell)[1]))
+    table, path_column = csv_file.read_table(path, settings or DataSettings(), lambda cell: bool(find_names(cell)[1]))
     cells_by_column = {column: table.columns[table.get_column(column, "subgroup_columns")] for column in columns}
     cells = table.columns[path_column]
     row_by_name: dict[str, tuple[int, int]] = {}

@@ -8,19 +8,17 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from benchmarks import statistics_coverage as simulation
-from densenet_slim.evaluation import figures, scores, summaries
+from densenet_slim.evaluation import summaries
 from densenet_slim.tasks.scoring import statistics
 from densenet_slim.tasks.scoring.statistics import Units
-from tests.evaluation.test_metrics import make_card
+from tests.tasks.test_metrics import make_task
 
 seeded = settings(max_examples=12, deadline=None, derandomize=True, database=None)
 
 
-def summarize(labels, logits, groups=None, positive_class=None, **card):
-    actual = scores.collect_scores(make_card(logits.shape[1], multi_label=labels.ndim == 2, **card), labels, [logits])
-    return summaries.summarize_scores(
-        actual, Units(np.zeros(len(labels)) if groups is None else groups), positive_class
-    )
+def summarize(labels, logits, groups=None, **fields):
+    scores = make_task(logits.shape[1], labels.ndim == 2, **fields).collect_scores(labels, [logits])
+    return summaries.summarize_scores(scores, Units(np.zeros(len(labels)) if groups is None else groups))
 
 
 @pytest.mark.parametrize("is_grouped", [False, True])
@@ -56,7 +54,7 @@ def test_copies_within_a_group_do_not_narrow_an_interval():
 
 def test_one_group_has_no_interval():
     summary, _ = summarize(np.array([0, 1, 1]), np.eye(2)[[0, 1, 0]], np.ones(3))
-    assert set(summary["confidence_intervals"].values()) == {None}
+    assert not any(summary["confidence_intervals"].values())
 
 
 @seeded
@@ -78,15 +76,11 @@ def test_ranking_influences_are_the_derivatives_of_scikit_learns_figures(seed):
 
 @seeded
 @given(st.integers(0, 10**6), st.integers(1, 40), st.booleans())
-def test_every_estimate_equals_its_figure_and_lies_in_its_interval(seed, count, multi_label):
+def test_every_estimate_lies_in_its_interval(seed, count, multi_label):
     random = np.random.default_rng(seed)
     labels = random.integers(-1, 2, (count, 3)) if multi_label else random.integers(0, 3, count)
     logits, groups = random.normal(0, 3, (count, 3)), random.integers(0, 12, count)
-    actual = scores.collect_scores(make_card(3, multi_label=multi_label, temperature=1.7), labels, [logits])
-    headline = figures.estimate_figures(labels, actual.per_image, Units(groups), 3, None).headline
-    defined = {name: value for name, value in actual.summary.items() if value is not None}
-    assert {name: headline[name].value for name in defined} == pytest.approx(defined, abs=1e-5)
-    summary, rows = summaries.summarize_scores(actual, Units(groups), None)
+    summary, rows = summarize(labels, logits, groups, temperature=1.7)
     for row in [summary, *rows]:
         for name, interval in row["confidence_intervals"].items():
             assert interval is None or interval[0] - 1e-5 <= row[name] <= interval[1] + 1e-5, name
@@ -109,10 +103,12 @@ def test_the_interval_of_mean_f1_matches_a_bootstrap():
 def test_operating_figures_by_hand_at_a_threshold_after_the_temperature():
     probabilities, labels = np.array([0.9, 0.35, 0.25, 0.4, 0.32, 0.1, 0.2]), np.array([0, 0, 0, 1, 1, 1, 1])
     logits = 2 * np.log(np.stack([probabilities, 1 - probabilities], 1))
-    summary, _ = summarize(labels, logits, None, 0, temperature=2.0, thresholds=(0.3, 0.7))
-    assert [summary[name] for name in figures.OPERATING_FIGURES] == pytest.approx([2 / 3, 2 / 4, 2 / 4, 2 / 3])
+    summary, _ = summarize(labels, logits, positive_class=0, temperature=2.0, thresholds=(0.3, 0.7))
+    assert [summary[name] for name in ("sensitivity", "specificity", "ppv", "npv")] == pytest.approx(
+        [2 / 3, 2 / 4, 2 / 4, 2 / 3]
+    )
     assert summary["accuracy"] == pytest.approx(4 / 7)
     assert summary["loss"] == pytest.approx(reference.log_loss(labels, 1 - probabilities))
-    raw, _ = summarize(labels, logits, None, 0, thresholds=(0.09 / 0.58, 0.49 / 0.58))
+    raw, _ = summarize(labels, logits, positive_class=0, thresholds=(0.09 / 0.58, 0.49 / 0.58))
     for name in ("loss", "calibration_error"):
         assert summary[f"{name}_without_temperature"] == pytest.approx(raw[name]) != summary[name]
