@@ -71,7 +71,7 @@ class Manifest:
         cells, flags = LabelCells("", self.task.format_cells(self.labels), str), []
         try:
             task = tasks.parse_labels(cells, None).task
-            is_detected = task.name == self.task.name and set(task.class_names) == set(self.task.class_names)
+            is_detected = type(task) is type(self.task) and set(task.class_names) == set(self.task.class_names)
         except UserError:
             is_detected = False
         if not is_detected:

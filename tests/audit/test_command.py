@@ -132,6 +132,7 @@ def test_outputs_replace_only_unmodified_outputs(checkpoint):
 
 def test_invalid_inputs_are_named(checkpoint):
     pathlib.Path("model.onnx").touch()
+    pathlib.Path("photos").mkdir()
     with pytest.raises(UserError, match="model.onnx is an export"):
         audit_dataset(dataset_dir="photos", checkpoint_path="model.onnx")
     with pytest.raises(UserError, match="--dataset_dir is required"):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from densenet_slim.checkpoints.class_mapping import align_labels, get_default_class_names, map_class_ids
 from densenet_slim.data import factory
+from densenet_slim.data.settings import DatasetOptions
 from densenet_slim.utils.errors import UserError
 from tests.helpers.evaluation import make_card
 
@@ -23,7 +24,7 @@ def make_dataset(names, labels):
         num_classes=len(names),
         labels=labels,
         num_samples=len(labels),
-        multi_label=labels.ndim == 2,
+        task=make_card(None, None, names, labels.ndim == 2).task,
     )
 
 
@@ -31,7 +32,11 @@ def make_dataset(names, labels):
 @pytest.mark.parametrize("spelling", ["wordnet", "words"])
 @pytest.mark.parametrize(("background", "labels_offset"), [(0, 0), (1, 0), (1, 1)])
 def test_imagenet_is_never_off_by_one(outputs, spelling, background, labels_offset):
-    names = factory.get_class_names("imagenet", None) if spelling == "wordnet" else ["background", *WORDS]
+    names = (
+        factory.get_class_names(DatasetOptions(dataset_name="imagenet"))
+        if spelling == "wordnet"
+        else ["background", *WORDS]
+    )
     data = make_dataset(names[1 - background :], np.arange(1000) + background)
     actual = align_labels(make_card(None, None, get_default_class_names(outputs), False), data, labels_offset)
     assert actual.tolist() == list(range(outputs - 1000, outputs))

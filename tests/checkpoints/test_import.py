@@ -273,7 +273,7 @@ def test_an_unsupported_timm_config_is_rejected(torch_style, config, message):
 @pytest.mark.parametrize(
     ("error_name", "message"),
     [
-        ("RemoteEntryNotFoundError", "has no model.safetensors. Pickled weights"),
+        ("RemoteEntryNotFoundError", "has no model.safetensors"),
         ("RevisionNotFoundError", "has no revision 'v9'"),
         ("RepositoryNotFoundError", "owner/name does not exist"),
     ],

@@ -255,6 +255,8 @@ def test_deep_images_share_one_intensity_scale(tmp_path):
 
 def test_one_outlier_does_not_silently_remove_the_contrast_of_deep_images(tmp_path):
     for index, maximum in enumerate((1000, 1001, 65535)):
-        write_file(tmp_path / str(index) / "0.png", encode_image(np.full((8, 8), maximum, np.uint16)))
-    with pytest.raises(UserError, match="2/0.png needs a far wider .* --intensity_window=0,1023 to clip it"):
+        write_file(
+            tmp_path / str(index) / "0.png", encode_image(np.linspace(0, maximum, 64, dtype=np.uint16).reshape(8, 8))
+        )
+    with pytest.raises(UserError, match="0/0.png would be almost constant.* --intensity_window=0,1001"):
         open_split(tmp_path)

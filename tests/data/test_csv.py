@@ -37,7 +37,7 @@ def get_labels_by_image_index(dataset):
 
 def test_classes_and_splits(save_csv):
     path = save_csv(CLEAN_CSV)
-    assert open_split(path).task.class_names == ["café", "hot dog"]
+    assert open_split(path).class_names == ["café", "hot dog"]
     actual = [get_labels_by_image_index(open_split(path, split)) for split in ("train", "validation", "test")]
     assert actual == [{0: 0, 1: 1}, {2: 0}, {3: 1}]
 
@@ -65,7 +65,7 @@ CSV_VARIANTS = {
 @pytest.mark.parametrize("variant", CSV_VARIANTS)
 def test_each_csv_variant_gives_the_same_data(save_csv, variant):
     clean, other = read_csv(save_csv(CLEAN_CSV)), read_csv(save_csv(CSV_VARIANTS[variant]))
-    assert (other.class_names, other.names, other.splits) == (clean.class_names, clean.names, clean.splits)
+    assert (other.task, other.names, other.splits) == (clean.task, clean.names, clean.splits)
     assert other.labels.tolist() == clean.labels.tolist()
 
 
@@ -174,7 +174,7 @@ INVALID_CSVS = {
     "line 3: .* has another label at .*line 2": "path,label\ni/0.png,a\ni/0.png,b\n",
     "line 3: group '7' is in test here": "path,label,split,patient\ni/0.png,a,train,7\ni/1.png,b,test,7.0\n",
     "line 4: 'a b' could be one class or several": "path,label\ni/0.png,a\ni/1.png,b\ni/2.png,a b\n",
-    "line 6: 'mass' is '2'": INDICATOR_CSV + "i/4.png,20,1,2\n",
+    "line 6: 'mass' is '2'": "path,edema,mass\n" + "i/0.png,1,0\ni/1.png,1,1\n" * 2 + "i/4.png,1,2\n",
     "name the labels with --label_columns": "path,color,shape\ni/0.png,red,round\n",
 }
 

@@ -56,7 +56,7 @@ def test_pydicoms_files_decode_as_in_pydicom_or_are_refused_by_name():
     assert decoded_count >= 40
 
 
-@pytest.mark.parametrize("window", [None, (1000, 3000)])
+@pytest.mark.parametrize("window", [None, (1000, 3095)])  # symmetric in the 12 bits
 @pytest.mark.parametrize("center", [None, 1500])
 def test_both_polarities_give_the_same_pixels(tmp_path, window, center):
     decoded = []

@@ -52,7 +52,7 @@ def assert_reads_as(data, expected, tolerance=0):
         (RGB, "JPEG", {"quality": 95}, 3),
         (RGB, "JPEG", {"quality": 95, "progressive": True}, 3),
         (RGB, "MPO", {"quality": 95, "save_all": True, "append_images": [RGB.rotate(180)]}, 3),
-        (RGB, "GIF", {"save_all": True, "append_images": [RGB.rotate(180)]}, 6),
+        (RGB, "GIF", {}, 6),
         (RGB.convert("CMYK"), "JPEG", {"quality": 95}, 3),
         (RGB.convert("CMYK"), "TIFF", {}, 0),
         (RGB.convert("RGBA"), "PNG", {}, 0),

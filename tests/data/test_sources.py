@@ -294,7 +294,10 @@ def test_a_tfds_version_is_found_where_directories_are_listed_with_a_slash(outpu
 
     run_convert(None, output_directory, "tfds:tiny_noise")
     monkeypatch.setattr(tf.io.gfile, "listdir", list_as_object_store)
-    assert factory.get_class_names(DatasetOptions(dataset_name="tfds:tiny_noise:1.0.0", dataset_dir=str(output_directory))) == FLOWERS[::-1]
+    assert (
+        factory.get_class_names(DatasetOptions(dataset_name="tfds:tiny_noise:1.0.0", dataset_dir=str(output_directory)))
+        == FLOWERS[::-1]
+    )
 
 
 def test_a_known_dataset_comes_from_the_copy_that_tfds_holds(output_directory, capsys):

@@ -1,5 +1,6 @@
 """Tiny data sets and runs for the training tests."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -44,6 +45,12 @@ def make_options(data, directory, **settings):
 
 def create_plan(data, **settings):
     return planning.create_plan(make_options(data, "unused", **settings), Cluster(), None, None)
+
+
+def save_initial_weights(plan, directory, step, weights):
+    """Saves `weights` like imported ones, which have trained on nothing."""
+    card = dataclasses.replace(plan.card, training_set_digest="")
+    return storage.write_checkpoint(str(directory), step, weights, card, 5)
 
 
 def run_training(data, directory, **settings):

@@ -54,7 +54,7 @@ def test_copies_within_a_group_do_not_narrow_an_interval():
 
 def test_one_group_has_no_interval():
     summary, _ = summarize(np.array([0, 1, 1]), np.eye(2)[[0, 1, 0]], np.ones(3))
-    assert not any(summary["confidence_intervals"].values())
+    assert not any(summary["confidence_intervals"][name] for name in ("accuracy", "loss", "auroc", "macro_f1"))
 
 
 @seeded

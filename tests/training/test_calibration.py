@@ -14,9 +14,10 @@ from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.predictor import open_predictor
 from densenet_slim.nets.specs import DENSENET121
 from densenet_slim.tasks.scoring import fitting
-from densenet_slim.training import calibration, memory, trainer
+from densenet_slim.tasks.single_label import SingleLabelTask
+from densenet_slim.training import memory, trainer
 from densenet_slim.training.distribution import Cluster
-from densenet_slim.training.inputs import input_pipeline
+from densenet_slim.training.inputs import example_selection, input_pipeline
 from densenet_slim.training.optimization import schedules
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import encode_image, run_convert, write_file
@@ -57,7 +58,9 @@ def test_a_card_is_fitted_to_the_weights_of_its_checkpoint(two_class_records, tr
         assert (card.task.decide_classes(logits)[labels == 0] == 0).mean() >= 0.9
         assert card.task.positive_class == 0
         assert len(card.task.cross_fitted_thresholds) == fitting.CROSS_FIT_PARTS
-    raw_card = loading.load_checkpoint(str(train_dir), LoadOptions(moving_average_decay=0)).card
+    with pytest.raises(UserError, match="lacks the run's operating point"):
+        loading.load_checkpoint(train_dir, LoadOptions(moving_average_decay=0))
+    raw_card = loading.load_weights(str(train_dir), LoadOptions(moving_average_decay=0)).card
     assert (raw_card.task.temperature, raw_card.task.thresholds) == (1, None)
 
 
@@ -109,7 +112,14 @@ def test_an_unreachable_target_is_rejected_before_training(two_class_records, ch
 
 def test_the_first_fold_checks_the_target_of_every_fold(two_class_records, monkeypatch):
     fold_indices = []
-    monkeypatch.setattr(calibration, "check_target", lambda options, *_: fold_indices.append(options.fold_index))
+    select = example_selection.select_examples
+
+    def record_fold(options, **keywords):
+        fold_indices.append(options.fold_index)
+        return select(options, **keywords)
+
+    monkeypatch.setattr(example_selection, "select_examples", record_fold)
+    monkeypatch.setattr(SingleLabelTask, "check_target", lambda *_: [])
     create_plan(two_class_records, num_folds=3, fold_index=0, **SETTINGS)
     assert fold_indices == [0, 1, 2]
 

@@ -29,6 +29,7 @@ from tests.helpers.training import (
     make_options,
     read_card,
     read_tensors,
+    save_initial_weights,
     wait_for_exit,
     wait_for_output,
 )
@@ -156,12 +157,12 @@ def test_folds_are_stratified_and_keep_groups_and_duplicates_together(seed):
 def test_replaying_an_api_run_gives_identical_weights(color_records, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plan = create_plan(color_records, seed=5)
-    storage.write_checkpoint("start", 1, plan.variables.initial_values, plan.card, 5)
+    save_initial_weights(plan, "start", 1, plan.variables.initial_values)
     digest = loading.load_weights("start", LoadOptions()).compute_digest()
     flags = {"dataset_dir": color_records, "checkpoint_path": "start", "num_epochs": 1, "seed": 3, "batch_size": 8}
     flags |= {"train_image_size": (24, 16), "geometry": "pad", "cutmix": True, "flip": False, "learning_rate": 1 / 300}
     densenet_slim.train_model(train_dir="run", **flags)
-    storage.write_checkpoint("start", 2, create_plan(color_records).variables.initial_values, plan.card, 5)
+    save_initial_weights(plan, "start", 2, create_plan(color_records).variables.initial_values)
     text = (tmp_path / "run/flags.txt").read_text()
     assert f"# Initial weights: digest {digest}\n" in text and f"numpy {np.__version__}" in text
     monkeypatch.chdir(tmp_path / "start")

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import densenet_slim
-from densenet_slim.checkpoints import storage
 from densenet_slim.training import distribution
 from densenet_slim.utils.errors import UserError
 from tests.helpers.training import (
@@ -23,6 +22,7 @@ from tests.helpers.training import (
     read_metrics,
     read_tensors,
     run_training,
+    save_initial_weights,
     start_training,
     wait_for_exit,
     wait_for_output,
@@ -45,7 +45,7 @@ def smooth_flags(color_records, tmp_path_factory):
             weights[name] = value / 10
         elif name.endswith("/beta"):
             weights[name] = np.resize(np.float32([1, 1, 1, -1]), value.shape)
-    prefix = storage.write_checkpoint(str(tmp_path_factory.mktemp("smooth")), 0, weights, plan.card, 1)
+    prefix = save_initial_weights(plan, tmp_path_factory.mktemp("smooth"), 0, weights)
     return SGD | {"checkpoint_path": prefix, "learning_rate": 0.002}
 
 

@@ -1,4 +1,6 @@
 import logging
+import pathlib
+import shutil
 
 import numpy as np
 import pytest
@@ -88,6 +90,7 @@ def test_ignore_missing_vars_initializes_what_the_checkpoint_lacks(pretrained_di
     source, missing = loading.load_weights(pretrained_dir, LoadOptions()), f"{TINY}/conv1/weights"
     partial = {name: value for name, value in source.weights.items() if name != missing}
     prefix = storage.write_checkpoint(str(tmp_path / "partial"), 0, partial, source.card, 1)
+    shutil.copy(next(pathlib.Path(pretrained_dir).glob("training-set-*")), tmp_path / "partial")
     with pytest.raises(UserError, match=f"lacks {missing}; --ignore_missing_vars"):
         run_training(color_records, tmp_path / "run", checkpoint_path=prefix)
     settings = make_options(color_records, tmp_path / "run", checkpoint_path=prefix, ignore_missing_vars=True)
@@ -184,7 +187,7 @@ def test_multi_label_training_fits_thresholds_on_validation(tmp_path):
     run_training(data, tmp_path / "run", num_epochs=10, validation_fraction=None, class_balance=True)
     assert read_metrics(tmp_path / "run")[-1]["validation_auroc"] > 0.95
     saved = read_card(tmp_path / "run")
-    thresholds = dict(zip(saved.class_names, saved.thresholds, strict=True))
+    thresholds = dict(zip(saved.class_names, saved.task.thresholds, strict=True))
     assert (saved.task.name == "multi") and thresholds["never"] == 0.5 != thresholds["red"]
 
 

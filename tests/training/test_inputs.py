@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from densenet_slim.data import factory
+from densenet_slim.data.settings import DatasetOptions
 from densenet_slim.training.inputs import input_pipeline
 from densenet_slim.training.inputs.examples import JoinedSplits
 from tests.helpers.data import encode_image, make_noise, make_slim_example, run_convert, write_records
@@ -80,7 +82,13 @@ def test_digits_are_never_flipped(tmp_path, monkeypatch, name, flips, recipe):
 def test_joined_splits_are_indexed_consecutively(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     records = JoinedSplits(
-        "svhn", "train+extra", str(write_slim_records(tmp_path, "svhn", {"train": range(3), "extra": range(3, 8)}))
+        factory.open_reader(
+            DatasetOptions(
+                dataset_name="svhn",
+                dataset_dir=write_slim_records(tmp_path, "svhn", {"train": range(3), "extra": range(3, 8)}),
+            )
+        ),
+        "train+extra",
     )
     order = np.array([5, 0, 7, 3, 2])
     actual = [tf.io.decode_png(png) for png in records.read_encoded(tf.data.Dataset.from_tensor_slices(order))]

@@ -107,9 +107,7 @@ def test_only_a_command_that_slim_could_run_gets_slims_recipe(color_records, fas
     def get_recipe(data=color_records, overrides=None, **flags):
         overrides = overrides or {"learning_rate": 3e-4}
         recipe = create_loop(
-            TrainOptions(
-                train_dir=str(tmp_path / "run"), dataset_dir=str(data), overrides=overrides, model_name=TINY, **flags
-            )
+            TrainOptions(train_dir=str(tmp_path / "run"), dataset_dir=str(data), model_name=TINY, **overrides, **flags)
         ).plan.recipe
         assert recipe.learning_rate == overrides.get("learning_rate", recipe.learning_rate)
         return recipe
@@ -118,7 +116,9 @@ def test_only_a_command_that_slim_could_run_gets_slims_recipe(color_records, fas
     assert get_recipe().name == get_recipe(checkpoint_path=str(slim_dir)).name == "slim"
     assert get_recipe(checkpoint_path=str(fast_dir)).name == "finetune"
     assert get_recipe(images, checkpoint_path=str(slim_dir)).name == "finetune"
-    assert get_recipe(overrides={"learning_rate": 0.1, "num_epochs": 2}).name == get_recipe(seed=1).name == "fast"
+    assert get_recipe(overrides={"learning_rate": 0.1, "num_epochs": 2}).name == "fast"
+    for flags in ({"seed": 1}, {"max_checkpoints": 10}, {"precision": "float32"}, {"memory_efficient": True}):
+        assert get_recipe(**flags).name == "slim"
     assert get_recipe(overrides={"label_smoothing": 0.1}).name == "fast"
     assert get_recipe(images, {"optimizer": "adam"}).learning_rate == 3e-3
 

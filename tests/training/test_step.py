@@ -109,7 +109,8 @@ def test_muon_follows_the_singular_vectors_of_each_kernel():
 def test_a_masked_label_gives_no_gradient():
     logits, labels = tf.Variable([[0.3, -2.0, 1.0], [1.0, 1.0, 1.0]]), np.array([[1, -1, 0], [-1, -1, -1]])
     with tf.GradientTape() as tape:
-        loss = TASK.compute_losses(logits, tf.constant(labels), 0.1, TASK.compute_class_weights(labels))
+        task = tasks.create_task("abc", "multi")
+        loss = task.compute_losses(logits, tf.constant(labels), 0.1, task.compute_class_weights(labels))
     assert ((tape.gradient(loss, logits).numpy() == 0) == (labels == -1)).all()
 
 

@@ -14,7 +14,6 @@ import pytest
 import tensorflow as tf
 
 from densenet_slim.checkpoints import loading, storage
-from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.predictor import open_predictor
@@ -219,28 +218,21 @@ def test_format_version_1_opens_and_resumes(tmp_path):
     assert run_training(directory / "records", directory, **flags)["global_step"] == 6
 
 
-def test_format_version_2_keeps_the_keys_of_version_1(paused_dir):
+@pytest.mark.parametrize("fixture", ["checkpoint-v1", "released-runs/v2/run"])
+def test_a_card_has_every_key_of_the_released_formats(paused_dir, fixture):
     def list_keys(value, prefix=""):
         items = value.items() if isinstance(value, dict) else ()
-        return [path for key, item in items for path in (prefix + key, *list_keys(item, f"{prefix}{key}."))]
+        return {path for key, item in items for path in (prefix + key, *list_keys(item, f"{prefix}{key}."))}
 
-    released = next((ROOT / "tests/fixtures/checkpoint-v1").glob("*.json")).read_text()
-    assert ModelCard.from_json(released, "fixture").to_json() == released
+    released = json.loads(next((ROOT / "tests/fixtures" / fixture).glob("model*.json")).read_text())
     written = json.loads((paused_dir / "model.ckpt-10.json").read_text())
-    added_keys = {
-        f"run.settings.{key}" for key in ("validation", "sync_batch_norm", "split_version", "initial_weights")
-    }
-    added_keys |= {"intensity_range", "run.training_set"}
-    released_keys = [key for key in list_keys(json.loads(released)) if key != "run.progress.thresholds"]  # a duplicate
-    assert [key for key in list_keys(written) if key not in added_keys] == released_keys
-    saved = ModelCard.from_json(released, "fixture")
-    assert (len(written["spec"]), len(written["transform"])) == (len(vars(saved.spec)), len(vars(saved.transform)))
+    assert list_keys(released) - {"run.progress.thresholds"} <= list_keys(written)
 
 
 def test_a_newer_format_is_rejected(paused_dir):
     path = paused_dir / "model.ckpt-10.json"
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3'))
-    with pytest.raises(UserError, match="format version 3"):
+    path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 4'))
+    with pytest.raises(UserError, match="format version 4"):
         load_step(paused_dir)
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 import densenet_slim
 from densenet_slim.checkpoints import storage, training_set
 from densenet_slim.data import factory
+from densenet_slim.data.settings import DatasetOptions
 from densenet_slim.training import trainer
 from densenet_slim.training.distribution import Cluster
 from densenet_slim.utils.errors import UserError
@@ -113,7 +114,7 @@ def test_the_training_set_is_stored_and_inherited(tmp_path):
     run_training(first, tmp_path / "base", max_number_of_steps=1, validation_fraction=None)
     best = shutil.move(tmp_path / "base/best", tmp_path / "best")
     run_training(second, tmp_path / "run", max_number_of_steps=1, checkpoint_path=str(best))
-    stored = training_set.read_training_set(str(tmp_path / "run/model.ckpt-1"))
+    stored = training_set.read_training_set(prefix := str(tmp_path / "run/model.ckpt-1"), storage.read_card(prefix))
     for directory, split, expected in ((first, "train", True), (first, "validation", False), (second, "train", True)):
         dataset = factory.get_dataset(None, split, str(directory))
         assert (stored.contains(dataset.content_hashes, dataset.group_hashes) == expected).all()
@@ -129,17 +130,17 @@ def test_the_training_set_is_stored_and_inherited(tmp_path):
 
     next(best.glob("training-set-*")).unlink()
     with pytest.raises(UserError, match="training-set-.* is missing"):
-        training_set.read_training_set(str(best / "model.ckpt-1"))
+        training_set.read_training_set(prefix := str(best / "model.ckpt-1"), storage.read_card(prefix))
 
 
 def test_a_version_1_training_set_is_reconstructed(color_records):
     fixture = ROOT / "tests/fixtures/main-job-v1"
     card = storage.read_card(str(fixture / "run/model.ckpt-9"))
-    stored = training_set.reconstruct_training_set(card, None, str(fixture / "records"))
+    stored = training_set.read_training_set("run", card, DatasetOptions(dataset_dir=fixture / "records"))
     for split in ("train", "validation"):
         dataset = factory.get_dataset(None, split, str(fixture / "records"))
         assert (stored.contains(dataset.content_hashes, dataset.group_hashes) == (split == "train")).all()
-    assert training_set.reconstruct_training_set(card, None, str(color_records)) is None
+    assert training_set.read_training_set("run", card, DatasetOptions(dataset_dir=color_records)) is None
 
 
 def write_multi_label_csv(directory, format_cells):

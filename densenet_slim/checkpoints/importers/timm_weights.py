@@ -37,7 +37,6 @@ def import_timm_repository(path: str) -> LoadedCheckpoint:
         UserError: If the download fails or the weights are not a plain DenseNet.
     """
     import huggingface_hub as hub
-    from huggingface_hub import errors
 
     repo, _, revision = path.removeprefix(resolver.HUB_PREFIX).partition("@")
 
@@ -50,19 +49,33 @@ def import_timm_repository(path: str) -> LoadedCheckpoint:
         config = fetch_file(filename)
         weights = fetch_file(filename := "model.safetensors")
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        reasons = {  # subclasses first
-            errors.GatedRepoError: "the repository is gated; accept its terms, and set HF_TOKEN",
-            errors.RepositoryNotFoundError: f"the repository {repo} does not exist, or is private and needs HF_TOKEN",
-            errors.RevisionNotFoundError: f"the repository has no revision {revision!r}",
-            errors.LocalEntryNotFoundError: f"{filename} is not cached, and the Hub is unreachable",
-            errors.EntryNotFoundError: f"the repository has no {filename}. Pickled weights (.bin, .pth) can run code "
-            "and are not read; docs/weights.md shows how to convert them",
-        }
-        first_line = (str(error).strip() or repr(error)).splitlines()[0]
-        reason = next((text for kind, text in reasons.items() if isinstance(error, kind)), first_line)
-        raise UserError(f"cannot fetch {path}: {reason}") from None
+        raise UserError(f"cannot fetch {path}: {_describe_hub_error(error, repo, revision, filename)}") from None
     commit = os.path.basename(os.path.dirname(weights))  # the cache's layout is snapshots/<commit>/<filename>
     return dataclasses.replace(_read_timm_model(weights, config, path), revision=commit)
+
+
+def _describe_hub_error(error: Exception, repo: str, revision: str, filename: str) -> str:
+    from huggingface_hub import errors
+
+    cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+    reasons = {  # subclasses first
+        errors.GatedRepoError: "the repository is gated; accept its terms, and set HF_TOKEN",
+        errors.RepositoryNotFoundError: f"the repository {repo} does not exist, or is private and needs HF_TOKEN",
+        errors.RevisionNotFoundError: f"the repository has no revision {revision!r}",
+        errors.RemoteEntryNotFoundError: f"the repository has no {filename}",
+        errors.OfflineModeIsEnabled: f"{filename} is not cached, and HF_HUB_OFFLINE is set",
+    }
+    if reason := next((text for kind, text in reasons.items() if isinstance(cause, kind)), None):
+        return reason
+    if status := getattr(getattr(cause, "response", None), "status_code", None):
+        advice = {
+            401: "check HF_TOKEN",
+            403: "set an HF_TOKEN with access",
+            429: "set HF_TOKEN for a higher rate limit",
+        }
+        return f"the Hub answered with status {status}; {advice.get(status, 'try again later')}"
+    detail = (str(cause).strip() or repr(cause)).splitlines()[0]
+    return detail if cause is error else f"{filename} is not cached, and the Hub is unreachable ({detail})"
 
 
 def import_timm_file(path: str) -> LoadedCheckpoint:

@@ -15,16 +15,20 @@ from densenet_slim.utils import progress
 from densenet_slim.utils.errors import UserError
 
 # `bytes` estimates the stored size, and is 0 for an image that cannot be read.
-# `range` is the intensity range of a deep image, and NaN for other images.
-# `has_dicom_window` and `patient_hash` are those of a DICOM file.
+# `range` is the `select_range` of an image of a high bit depth, and `extent` its `measure_extent`. Both can be NaN.
+# `has_dicom_window` and `has_hidden_content` are those of `DecodedImage`.
 IMAGE_INFO_DTYPE = np.dtype(
     [
-        *[("content_hash", np.uint64), ("shape", np.int32, 3), ("bytes", np.int64), ("range", np.float64, 2)],
-        *[("has_dicom_window", bool), ("patient_hash", np.uint64)],
+        *[("content_hash", np.uint64), ("shape", np.int32, 3), ("bytes", np.int64), ("patient_hash", np.uint64)],
+        *[
+            ("range", np.float64, 2),
+            ("extent", np.float64, 2),
+            ("has_dicom_window", bool),
+            ("has_hidden_content", bool),
+        ],
     ]
 )
 _NO_RANGE = (np.nan, np.nan)
-_MAX_RANGE_RATIO = 32  # Beyond it, a typical image would keep fewer than 8 gray levels.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,7 +80,16 @@ def _inspect_image(manifest: Manifest, row: int) -> tuple[object, ...] | str:
     image = manifest.read_row(row)
     if isinstance(image, np.ndarray):
         if image.dtype == np.uint8:
-            return identity.hash_pixels(image), image.shape, image.nbytes, _NO_RANGE, False, identity.NO_GROUP
+            return (
+                identity.hash_pixels(image),
+                image.shape,
+                image.nbytes,
+                identity.NO_GROUP,
+                _NO_RANGE,
+                _NO_RANGE,
+                False,
+                False,
+            )
         decoded, byte_count = decoding.wrap_array(image), image.size
     else:
         try:
@@ -84,45 +97,65 @@ def _inspect_image(manifest: Manifest, row: int) -> tuple[object, ...] | str:
         except UserError as error:
             return str(error).removeprefix(os.path.join(manifest.root, ""))
         byte_count = len(image) if isinstance(image, bytes) else os.path.getsize(image)
-    own_range = _NO_RANGE if decoded.samples is None else intensity.infer_range(decoded.samples)
-    shape = decoded.image.height, decoded.image.width, 3 if decoded.image.mode.startswith("RGB") else 1
-    patient_hash = (
-        identity.hash_group(decoded.patient_id, manifest.settings.group_namespace) if decoded.patient_id else 0
+    samples, patient_id = decoded.samples, decoded.scan.patient_id if decoded.scan else ""
+    ranges = (
+        [_NO_RANGE] * 2
+        if samples is None
+        else [intensity.select_range(samples), intensity.measure_extent(samples) or _NO_RANGE]
     )
-    return decoded.compute_hash(), shape, byte_count, own_range, decoded.has_dicom_window, patient_hash
+    shape = decoded.image.height, decoded.image.width, 3 if decoded.image.mode.startswith("RGB") else 1
+    patient_hash = identity.hash_group(patient_id, manifest.settings.group_namespace)
+    return (
+        decoded.compute_hash(),
+        shape,
+        byte_count,
+        patient_hash,
+        *ranges,
+        decoded.has_dicom_window,
+        decoded.has_hidden_content(),
+    )
 
 
 def select_intensity_range(manifest: Manifest, image_info: np.ndarray, setting: IntensitySetting) -> IntensitySetting:
-    """Returns None if no image is deep, and otherwise `setting` or the range that contains every image.
+    """Returns None if no image has a high bit depth, and otherwise `setting` or the range that contains every image.
 
     Without `setting`, DICOM files that all have a window of their own get PER_IMAGE.
 
-    Raises UserError if `setting` is None and only some images have their own window, or the range that contains all
-    images would make most of them nearly black.
+    Raises:
+        UserError: If only some images have their own window, or a varied image would be almost constant. With
+            `setting`, which may clip an image on purpose, that takes most of the images.
     """
-    rows = np.flatnonzero((image_info["bytes"] > 0) & ~np.isnan(image_info["range"][:, 0]))
-    if not len(rows):
-        return None
-    if setting:
-        return setting
+    has_samples = (image_info["bytes"] > 0) & ~np.isnan(image_info["range"][:, 0])
+    rows, selected = np.flatnonzero(has_samples), setting if has_samples.any() else None
     lows, highs = image_info["range"][rows].T
-    common_range = float(lows.min()), float(highs.max())
-    if (has_window := image_info["has_dicom_window"][rows]).all():
-        return PER_IMAGE
-    if has_window.any():
-        raise UserError(
-            f"{manifest.describe_row(rows[np.argmax(has_window)])} has a DICOM window, but "
-            f"{manifest.describe_row(rows[np.argmin(has_window)])} has none; pass --intensity_window=LOW,HIGH for one "
-            f"scale (the images span {format_intensity_range(common_range)}), or --intensity_window={PER_IMAGE}"
+    if len(rows) and not setting:
+        selected = float(lows.min()), float(highs.max())
+        if (has_window := image_info["has_dicom_window"][rows]).all():
+            selected = PER_IMAGE
+        elif has_window.any():
+            raise UserError(
+                f"{manifest.describe_row(rows[np.argmax(has_window)])} has a DICOM window, but "
+                f"{manifest.describe_row(rows[np.argmin(has_window)])} has none; pass --intensity_window=LOW,HIGH for "
+                f"one scale (the images span {format_intensity_range(selected)}), or --intensity_window={PER_IMAGE}"
+            )
+    is_lost, extents = image_info["has_hidden_content"].copy(), image_info["extent"][rows]
+    if isinstance(selected, tuple):
+        is_lost[rows] = intensity.count_levels(extents.T, selected) < intensity.MIN_LEVELS
+    if is_lost.sum() > (np.count_nonzero(image_info["bytes"]) / 2 if setting else 0):
+        advice = f"correct or remove it, or pass --intensity_window={PER_IMAGE} to keep it"
+        if (is_lost & has_samples).any() and np.isfinite(extents).any():
+            typical = float(np.nanmedian(extents[:, 0])), float(np.nanmedian(extents[:, 1]))
+            advice = f"pass --intensity_window={format_intensity_range(typical)} (a typical image's), or {PER_IMAGE}"
+        cause = (
+            f"--intensity_window={format_intensity_range(selected)}"
+            if isinstance(selected, tuple)
+            else "its window or a white background"
         )
-    if np.median(highs - lows) * _MAX_RANGE_RATIO < common_range[1] - common_range[0]:
-        typical_range = float(np.median(lows)), float(np.median(highs))
         raise UserError(
-            f"{manifest.describe_row(rows[np.argmax(highs - lows)])} needs a far wider intensity range than most "
-            f"images; pass --intensity_window={format_intensity_range(typical_range)} to clip it, or "
-            f"--intensity_window={format_intensity_range(common_range)} to reduce the contrast of the others"
+            f"with {cause}, {manifest.describe_row(int(is_lost.argmax()))} would be almost constant, as would "
+            f"{is_lost.sum() - 1:,} other images; {advice}"
         )
-    return common_range
+    return selected
 
 
 def find_cross_split_duplicates(manifest: Manifest, image_info: np.ndarray, splits: dict[str, np.ndarray]) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, JpegImagePlugin, UnidentifiedImageError
 
 from densenet_slim.data import identity
 from densenet_slim.data.images import dicom, intensity
@@ -52,33 +52,79 @@ class DecodedImage:
 
     Attributes:
         image: Pillow's pixels, which have the high byte of 16-bit color.
-        samples: [height, width, 1 or 3] at full precision for a deep image, else None.
+        samples: [height, width, 1 or 3] at full precision for an image of a high bit depth, else None.
         is_white_zero: Whether `samples` are inverted.
-        has_dicom_window: Whether `image` is a DICOM file's VOI LUT or window applied to `samples`.
-        patient_id: A DICOM file's PatientID.
+        scan: The content of a DICOM file. If it has `pixels`, they are `image`.
+        is_array: Whether it was an array, and `image` is its `samples` in their own bit depth.
     """
 
     image: Image.Image
     samples: np.ndarray | None
     is_white_zero: bool = False
-    has_dicom_window: bool = False
-    patient_id: str = dataclasses.field(default="", repr=False)
+    scan: dicom.DicomImage | None = None
+    is_array: bool = False
+
+    @property
+    def has_dicom_window(self) -> bool:
+        """Whether the file has a VOI LUT or a window for `samples`."""
+        return bool(self.scan and self.samples is not None and (self.scan.pixels is not None or self.scan.window_error))
 
     def convert_to_uint8(self, intensity_range: IntensityRange | None) -> np.ndarray:
-        """Returns uint8 [height, width, 1 or 3]. `read_image` documents `intensity_range`."""
-        if self.samples is None or (intensity_range is None and not _is_deep_gray(self.image)):
+        """Returns uint8 [height, width, 1 or 3]. `read_image` documents `intensity_range` and the errors."""
+        if self.samples is not None and intensity_range is None:
+            if self.scan and self.scan.window_error:
+                raise UserError(self.scan.window_error)
+            # The high bytes of 16-bit color are the picture, unless they are almost constant.
+            is_color = not (self.scan or self.is_array or _is_high_bit_depth_gray(self.image))
+            extent = intensity.measure_extent(self.samples) if is_color else None
+            is_picture = is_color and not (extent and intensity.count_levels(extent, (0, 65535)) < intensity.MIN_LEVELS)
+            intensity_range = None if is_picture or self.has_dicom_window else intensity.select_range(self.samples)
+        return self._scale_samples(intensity_range)
+
+    def _scale_samples(self, intensity_range: IntensityRange | None) -> np.ndarray:
+        if self.samples is None or intensity_range is None:
             return _remove_alpha(self.image)
-        pixels = intensity.scale_to_uint8(self.samples, intensity_range or intensity.infer_range(self.samples))
+        pixels = intensity.scale_to_uint8(self.samples, intensity_range)
         if self.image.mode == "RGBA":
             colors = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
             return _remove_alpha(Image.fromarray(np.dstack([colors, np.asarray(self.image)[..., 3]])))
-        return 255 - pixels if self.is_white_zero else pixels
+        return intensity.present_pixels(pixels, self.is_white_zero, self.scan.padding if self.scan else None)
+
+    def has_hidden_content(self) -> bool:
+        """Returns whether a DICOM window or palette, or the background of transparency, makes it almost constant."""
+        if self.scan and self.scan.pixels is not None:
+            return int(np.ptp(self.scan.pixels)) + 1 < intensity.MIN_LEVELS and bool(
+                intensity.measure_extent(self.scan.stored)
+            )
+        if not self.image.has_transparency_data:
+            return False
+        return bool(
+            int(np.ptp(_remove_alpha(self.image))) + 1
+            < intensity.MIN_LEVELS
+            <= int(np.ptp(np.asarray(self.image)[..., -1])) + 1
+        )
 
     def compute_hash(self) -> int:
-        """Returns the content hash. It is independent of the data set's intensity range, which additions can change."""
-        # The high bytes of 16-bit color identify an image only if its samples use most of the 16 bits.
-        own_range = None if self.samples is None else intensity.infer_range(self.samples)
-        return identity.hash_pixels(self.convert_to_uint8(None if own_range == (0, 65535) else own_range))
+        """Returns the content hash, which is independent of the data set's intensity range.
+
+        Runs store these hashes, so the result for a file must not change: it is that of the 8-bit picture in the
+        samples' own bit depth, unless that picture is constant.
+        """
+        if self.samples is None:
+            return identity.hash_pixels(_remove_alpha(self.image))
+        samples = self.samples if not self.scan or self.scan.identity_samples is None else self.scan.identity_samples
+        bit_depth_range = intensity.infer_range(samples)
+        has_picture = self.scan.pixels is not None if self.scan else not _is_high_bit_depth_gray(self.image)
+        if bit_depth_range == (0, 65535) and has_picture:
+            pixels = _remove_alpha(self.image)
+        else:
+            pixels = (
+                intensity.scale_to_uint8(samples, bit_depth_range)
+                if self.scan
+                else self._scale_samples(bit_depth_range)
+            )
+        is_lost = pixels.min() == pixels.max() and samples.min() < samples.max()
+        return identity.hash_pixels(samples.astype(np.float64) if is_lost else pixels)
 
 
 def read_image(
@@ -89,8 +135,8 @@ def read_image(
     Args:
         source: A path, encoded bytes, or a PIL image, which is not modified.
         name: The prefix of error messages, unless `source` is a path.
-        intensity_range: The sample values of a deep image that map to 0 and 255. With None, as in format version 1,
-            gray is scaled by the image's own `intensity.infer_range`, and 16-bit color keeps its high byte. DICOM is
+        intensity_range: The sample values of a high-bit-depth image that map to 0 and 255. With None,
+            gray is scaled by the image's own `intensity.select_range`, and 16-bit color keeps its high byte. DICOM is
             then scaled by its own VOI LUT or window, if it has one.
 
     Raises:
@@ -101,24 +147,26 @@ def read_image(
 
 def decode_image(source: str | bytes | Image.Image, name: str = "image") -> DecodedImage:
     """Decodes an image without scaling its intensity. Arguments and errors are those of `read_image`."""
-    if isinstance(source, Image.Image) and intensity.has_deep_color(source) and (file := getattr(source, "fp", None)):
+    if isinstance(source, Image.Image) and intensity.has_16_bit_color(source) and (file := getattr(source, "fp", None)):
         file.seek(0)  # Pillow seeks before it decodes.
         source = file.read()
     data, name = (source, name) if isinstance(source, Image.Image) else _read_source(source, name)
     if isinstance(data, bytes) and dicom.is_dicom(data):
         scan = dicom.decode_dicom(data, name, MAX_PIXELS)
-        if scan.pixels is None:
-            assert scan.samples is not None
-            return dataclasses.replace(wrap_array(scan.samples), patient_id=scan.patient_id)
-        return DecodedImage(_make_image(scan.pixels), scan.samples, False, scan.samples is not None, scan.patient_id)
+        pixels = np.zeros(scan.stored.shape, np.uint8) if scan.pixels is None else scan.pixels
+        return DecodedImage(_make_image(pixels), scan.samples, scan.is_inverted, scan)
     with _open_image(data, name) as image:
         low_bytes = (
-            intensity.open_low_bytes(data) if isinstance(data, bytes) and intensity.has_deep_color(image) else None
+            intensity.open_low_bytes(data) if isinstance(data, bytes) and intensity.has_16_bit_color(image) else None
         )
+        if isinstance(data, bytes) and (frame_count := _count_frames(image)) > 1:
+            raise UserError(
+                f"{name}: {image.format} file with {frame_count} pages or frames; save each as its own file"
+            )
         image.load()  # Applies and removes a TIFF's orientation.
         transposition = _get_transposition(image)
         upright = image if transposition is None else image.transpose(transposition)
-        if _is_deep_gray(image):
+        if _is_high_bit_depth_gray(image):
             return DecodedImage(upright, np.asarray(upright)[..., None], _is_white_zero(image))
         if low_bytes is None:
             mode = "L" if _is_gray(image) else "RGB"
@@ -130,10 +178,12 @@ def decode_image(source: str | bytes | Image.Image, name: str = "image") -> Deco
 
 
 def wrap_array(samples: np.ndarray) -> DecodedImage:
-    """Returns the image of numeric `samples` [height, width, 1 or 3]. It is deep unless their type is uint8."""
+    """Returns the image of numeric `samples` [height, width, 1 or 3]."""
     if samples.dtype == np.uint8:
         return DecodedImage(_make_image(samples), None)
-    return DecodedImage(_make_image(intensity.scale_to_uint8(samples, intensity.infer_range(samples))), samples)
+    return DecodedImage(
+        _make_image(intensity.scale_to_uint8(samples, intensity.infer_range(samples))), samples, is_array=True
+    )
 
 
 def read_canonical_bytes(
@@ -275,6 +325,19 @@ def _open_encoded(data: bytes, name: str) -> Image.Image:
     return HeifImageFile(io.BytesIO(data))
 
 
+def _count_frames(image: Image.Image) -> int:
+    """A phone's additional views, and a TIFF's thumbnails and reduced resolutions, are not frames."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False) or image.format not in FORMATS:
+        return 1
+    sizes = [
+        frame.size
+        for frame in ImageSequence.Iterator(image)
+        if not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
+    ]
+    image.seek(0)
+    return sum(width * height * 2 > image.width * image.height for width, height in sizes)
+
+
 def _make_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
@@ -325,7 +388,7 @@ def _is_gray(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L" and image.mode not in ("P", "PA")
 
 
-def _is_deep_gray(image: Image.Image) -> bool:
+def _is_high_bit_depth_gray(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 

@@ -1,4 +1,4 @@
-"""Scales deep images, which have more than 8 bits a sample, to 8 bits. This module does not import TensorFlow."""
+"""Scales images of more than 8 bits a sample to 8 bits. This module does not import TensorFlow."""
 
 import io
 import re
@@ -11,7 +11,9 @@ from PIL import Image
 IntensityRange: TypeAlias = tuple[float, float]  # The sample values that map to 0 and to 255.
 
 INTEGER_MAXIMA = (255, 1023, 4095, 16383, 65535)
-_DEEP_RAW_MODE = re.compile(r"(RGB[AX]?|LA|[RGBA]);16([BLN])")
+MIN_LEVELS = 8  # An image with fewer gray levels is almost constant.
+_MAX_MEASURED_SAMPLES = 1 << 16
+_16_BIT_RAW_MODE = re.compile(r"(RGB[AX]?|LA|[RGBA]);16([BLN])")
 
 
 def infer_range(samples: np.ndarray) -> IntensityRange:
@@ -27,20 +29,48 @@ def infer_range(samples: np.ndarray) -> IntensityRange:
     return low, high
 
 
+def measure_extent(samples: np.ndarray) -> IntensityRange | None:
+    """Returns the range of the central 99.8% of `samples`, or None if that has fewer than MIN_LEVELS values."""
+    values = np.sort(_convert_to_finite(samples.ravel()[:: samples.size // _MAX_MEASURED_SAMPLES | 1]))
+    values = values[len(values) // 1000 : len(values) - len(values) // 1000]
+    return (float(values[0]), float(values[-1])) if np.count_nonzero(np.diff(values)) + 1 >= MIN_LEVELS else None
+
+
+def count_levels(extent: Any, intensity_range: IntensityRange) -> Any:
+    """Returns the number of gray levels that `extent`, [2] or [2, N], spans after `scale_to_uint8`."""
+    low, high = np.clip(extent, *intensity_range)
+    return (high - low) * 255 / (intensity_range[1] - intensity_range[0]) + 1
+
+
+def select_range(samples: np.ndarray) -> IntensityRange:
+    """Returns `infer_range`, unless that leaves a varied image fewer than MIN_LEVELS: then its own extremes."""
+    bit_depth_range, extent = infer_range(samples), measure_extent(samples)
+    if extent is None or count_levels(extent, bit_depth_range) >= MIN_LEVELS:
+        return bit_depth_range
+    extremes = float(np.nanmin(samples)), float(np.nanmax(samples))
+    return extremes if count_levels(extent, extremes) >= MIN_LEVELS else extent
+
+
+def present_pixels(pixels: np.ndarray, is_inverted: bool, padding: np.ndarray | None) -> np.ndarray:
+    """Returns uint8 `pixels`, inverted if `is_inverted`, and black where `padding` is true."""
+    pixels = 255 - pixels if is_inverted else pixels
+    return pixels if padding is None else pixels * ~padding
+
+
 def scale_to_uint8(samples: np.ndarray, intensity_range: IntensityRange) -> np.ndarray:
     """Maps `intensity_range` linearly to 0..255, and clips the values outside it."""
     low, high = intensity_range
     return np.rint((_convert_to_finite(samples) - low) * (255 / ((high - low) or 1))).clip(0, 255).astype(np.uint8)
 
 
-def has_deep_color(image: Image.Image) -> bool:
+def has_16_bit_color(image: Image.Image) -> bool:
     """Returns whether `image` is not loaded yet and has several 16-bit channels, of which Pillow keeps 8 bits."""
     tiles = getattr(image, "tile", None)
-    return bool(tiles and image.format in ("PNG", "TIFF") and _DEEP_RAW_MODE.fullmatch(_get_raw_mode(tiles[0].args)))
+    return bool(tiles and image.format in ("PNG", "TIFF") and _16_BIT_RAW_MODE.fullmatch(_get_raw_mode(tiles[0].args)))
 
 
 def open_low_bytes(data: bytes) -> Image.Image:
-    """Opens an image that `has_deep_color` so that it decodes to the low byte of each color sample.
+    """Opens an image that `has_16_bit_color` so that it decodes to the low byte of each color sample.
 
     Pillow has no mode for 16-bit color, but its decoders return the other byte if the byte order is reversed. The
     result has one channel for gray with alpha.

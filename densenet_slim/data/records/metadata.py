@@ -66,13 +66,10 @@ def store_source_location(source_digest: str, path: str, settings: dict[str, Any
 
 def read_source_location(stored: DatasetMetadata) -> tuple[str | None, dict[str, Any] | None]:
     """Returns the arguments of `store_source_location`, or else no path and the stored settings."""
-    path, settings = json.loads(content) if (content := _SOURCES.read([stored.source_digest])) else (None, None)
-    return (
-        path,
-        settings
-        if path and stored.settings is not None and stored.settings.items() <= settings.items()
-        else stored.settings,
-    )
+    if (content := _SOURCES.read([stored.source_digest])) is None or stored.settings is None:
+        return None, stored.settings
+    path, settings = json.loads(content)
+    return path, stored.settings | {name: settings[name] for name in settings.keys() & {"image_dir", "split_lists"}}
 
 
 def is_incomplete(directory: str) -> bool:

@@ -1,7 +1,5 @@
 """Selects a run's training and validation examples, so that the two share no image and no group."""
 
-import dataclasses
-
 import numpy as np
 
 from densenet_slim.checkpoints import training_set
@@ -29,12 +27,9 @@ def open_records(
     if resumed_card and (restored := splits.restore_split(resumed_card, options, options.validation_fraction)):
         return JoinedSplits(restored.reader, options.dataset_split_name), restored
     if resumed_card and resumed_card.run:
-        completed = resumed_card.complete_settings(options)
-        options = (
-            completed
-            if resumed_card.intensity_range
-            else dataclasses.replace(completed, intensity_window=options.intensity_window)
-        )
+        options = resumed_card.complete_settings(options)
+        if not resumed_card.intensity_range:  # The data decides, as it did, and the run's comparison checks the result.
+            options = options.remove(options.inherited & {"intensity_window"})
     elif initial_card:
         stored = initial_card.data_settings
         options = options.inherit(

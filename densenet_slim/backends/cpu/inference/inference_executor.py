@@ -1,7 +1,9 @@
 """The folded network on an x86 processor. Each thread runs whole images, which keeps its data in the cache."""
 
 import concurrent.futures
+import functools
 import math
+import os
 import threading
 from collections.abc import Callable
 
@@ -13,6 +15,12 @@ from densenet_slim.graph import nodes
 from densenet_slim.utils import dtypes, hardware
 
 _CHUNK_PIXELS = 4096  # smaller images are run several at a time, up to this many pixels
+
+
+@functools.cache
+def _get_thread_pool(process_id: int) -> concurrent.futures.Executor:
+    """A forked child has none of its parent's threads, so each process has a pool."""
+    return concurrent.futures.ThreadPoolExecutor(hardware.get_cpu_count(), "network")
 
 
 class CpuExecutor:
@@ -29,7 +37,6 @@ class CpuExecutor:
         self._chunk_size = max(_CHUNK_PIXELS // math.prod(network[0].shape[:2]), 1)
         self._program = inference_program.Program(body, self._chunk_size, self._dtype)
         self._run_jobs = inference_compiler.load_kernel(precision)
-        self._thread_pool = concurrent.futures.ThreadPoolExecutor(hardware.get_cpu_count(), "network")
         self._thread_state = threading.local()
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
@@ -54,7 +61,7 @@ class CpuExecutor:
             chunk = slice(start, start + self._chunk_size)
             results[chunk] = head(self._compute_features(pixels[chunk]))
 
-        list(self._thread_pool.map(run_chunk, range(0, len(pixels), self._chunk_size)))
+        list(_get_thread_pool(os.getpid()).map(run_chunk, range(0, len(pixels), self._chunk_size)))
         return results
 
     def _compute_features(self, pixels: np.ndarray) -> np.ndarray:

@@ -23,32 +23,36 @@ def join_columns(
 ) -> tuple[Table, dict[str, str]]:
     """Adds the group and the split column of the tables `siblings` that list the same images, where `table` has none.
 
+    A manifest is not such a table.
+
     Returns:
         The table, and the file of each added column.
 
     Raises:
         UserError: If a table with such a column is unreadable, or two tables disagree.
     """
-    own_names, roles = set(map(normalize_name, table.columns)), []
+    own_names = set(map(normalize_name, table.columns))
     group_names = {name for tier in column_roles.GROUP_COLUMN_TIERS for name in tier}
     group_names = {normalize_name(settings.group_column)} if settings.group_column else group_names
-    if settings.detects_groups and not settings.group_pattern and not own_names & group_names:
-        roles.append(group_names)
     split_names = {normalize_name(settings.split_column)} if settings.split_column else set(csv_splits.SPLIT_COLUMNS)
-    if not (settings.split_lists or own_names & split_names or table.row_files):
-        roles.append(split_names)
+    if settings.group_pattern or not settings.detects_groups or own_names & group_names:
+        group_names = set()
+    if settings.split_lists or table.row_files or own_names & split_names:
+        split_names = set()
     key_names = [normalize_name(path_column), *column_roles.PATH_COLUMNS]
-    columns: dict[str, list[str]] = {}
-    origins: dict[str, str] = {}
-    for path in siblings if roles and table.has_header else ():
+    columns, origins = dict[str, list[str]](), dict[str, str]()
+    for path in siblings if table.has_header else ():
         header = csv_table.list_header_names(path)
-        if header.isdisjoint(key_names) or all(map(header.isdisjoint, roles)):
+        # A table that repeats other columns of `table` is an alternative to it, with splits of its own.
+        is_alternative = not header.isdisjoint(own_names.difference(key_names))
+        expected_names = group_names if is_alternative else group_names | split_names
+        if header.isdisjoint(key_names) or header.isdisjoint(expected_names) or {"path", "split", "group"} <= header:
             continue
         other = csv_table.read_table(path, [key_names], lambda cell: False)
         by_name = {normalize_name(name): name for name in other.columns}
         key_column = next((by_name[name] for name in key_names if name in by_name), None)
         rows = _match_rows(table.columns[path_column], other.columns[key_column]) if key_column else []
-        for key in sorted(by_name.keys() & set().union(*roles)) if any(row is not None for row in rows) else ():
+        for key in sorted(by_name.keys() & expected_names) if any(row is not None for row in rows) else ():
             name = next((each for each in columns if normalize_name(each) == key), by_name[key])
             cells = ["" if row is None else other.columns[by_name[key]][row] for row in rows]
             if any(old and new and old != new for old, new in zip(columns.setdefault(name, cells), cells, strict=True)):
