@@ -11,11 +11,14 @@ from densenet_slim.tasks import label_parsing
 from densenet_slim.tasks.base import ParsedLabels, Task
 from densenet_slim.tasks.label_parsing import LabelCells
 from densenet_slim.tasks.multi_label import MultiLabelTask
+from densenet_slim.tasks.ordinal import OrdinalTask
 from densenet_slim.tasks.regression import RegressionTask
 from densenet_slim.tasks.single_label import SingleLabelTask
 from densenet_slim.utils.settings import COMMON, Settings, define
 
-TASKS: dict[str, type[Task]] = {each.name: each for each in (SingleLabelTask, MultiLabelTask, RegressionTask)}
+TASKS: dict[str, type[Task]] = {
+    each.name: each for each in (SingleLabelTask, MultiLabelTask, RegressionTask, OrdinalTask)
+}
 LABEL_MODES = tuple(TASKS)
 DEFAULT_LABEL_MODE = SingleLabelTask.name
 SELECTION_METRICS = tuple(dict.fromkeys(name for each in TASKS.values() for name in ("loss", *each.selection_metrics)))
