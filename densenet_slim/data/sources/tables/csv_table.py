@@ -74,11 +74,15 @@ def list_text_files(directory: str) -> list[str]:
 
 
 def has_several_columns(path: str) -> bool:
-    """Returns whether the first lines of a file are those of a table. In a .txt file, a cell must name an image."""
+    """Returns whether the first lines of a file are those of a table. In a .txt file, a row has an image or numbers."""
     for line in [line for line in _list_first_lines(read_start(path)) if line.strip(_DELIMITERS + '" \r\n')][-2:]:
         for delimiter, cells in _split_line(line, _DELIMITERS + " "):
             is_delimited = delimiter != " " and path.lower().endswith(("sv", ".jsonl"))
-            if is_delimited or any(map(decoding.has_image_extension, cells[: 1 if delimiter == " " else None])):
+            if (
+                is_delimited
+                or all(map(str.isdecimal, cells[1:]))
+                or any(map(decoding.has_image_extension, cells[: 1 if delimiter == " " else None]))
+            ):
                 return True
     return False
 
