@@ -231,6 +231,10 @@ class Task(abc.ABC):
     ) -> tf.Tensor:
         """Returns each image's training loss, [N]. A masked label adds 0 to the mean over the outputs."""
 
+    @abc.abstractmethod
+    def encode_targets(self, labels: np.ndarray) -> np.ndarray:
+        """Returns [N, outputs] for a least-squares fit, with NaN for masked. A logit increases with its target."""
+
     def choose_selection_metric(self, labels: np.ndarray) -> str:
         """Returns the default of --selection_metric for the training `labels`."""
         return next(iter(self.selection_metrics))

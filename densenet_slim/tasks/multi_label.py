@@ -120,6 +120,9 @@ class MultiLabelTask(ClassificationTask):
             losses *= tf.where(labels == 1, weights[1], weights[0])
         return tf.reduce_mean(tf.where(labels >= 0, losses, 0.0), 1)
 
+    def encode_targets(self, labels: np.ndarray) -> np.ndarray:
+        return np.where(labels == MASKED, np.nan, labels)
+
     def calibrate(self, logits: np.ndarray, labels: np.ndarray, unit_hashes: np.ndarray, target: Target | None) -> Self:
         is_known = labels != MASKED  # A sigmoid is the softmax of [0, logit].
         temperature = fitting.fit_temperature(np.stack([0 * logits, logits], 2)[is_known], labels[is_known])

@@ -91,6 +91,9 @@ class RegressionTask(Task):
         clipped = tf.minimum(errors, _HUBER_DELTA)
         return tf.reduce_mean(tf.where(is_known, clipped * (errors - clipped / 2) / _HUBER_DELTA, 0.0), 1)
 
+    def encode_targets(self, labels: np.ndarray) -> np.ndarray:
+        return self.invert_outputs(labels)
+
     @property
     def output_affine(self) -> tuple[np.ndarray, np.ndarray]:
         means, deviations = np.array(self.target_scales or [(0, 1)] * len(self.class_names), np.float32).T.copy()

@@ -130,6 +130,9 @@ class SingleLabelTask(ClassificationTask):
         losses = -tf.reduce_sum(targets * tf.nn.log_softmax(logits), 1)
         return losses if weights is None else losses * tf.gather(weights, labels)
 
+    def encode_targets(self, labels: np.ndarray) -> np.ndarray:
+        return (labels[:, None] == np.arange(len(self.class_names))).astype(np.float32)
+
     def choose_selection_metric(self, labels: np.ndarray) -> str:
         counts = np.unique(labels, return_counts=True)[1]
         return "accuracy" if counts.max() <= _MAX_BALANCED_RATIO * counts.min() else "balanced_accuracy"

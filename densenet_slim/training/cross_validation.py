@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from densenet_slim.checkpoints import loading, storage, training_set
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint
@@ -24,13 +23,12 @@ from densenet_slim.training.distribution import create_cluster
 from densenet_slim.training.inputs import example_selection
 from densenet_slim.training.inputs.examples import Examples
 from densenet_slim.training.run_directory import flag_file, resuming
-from densenet_slim.utils import files, hardware, text
+from densenet_slim.utils import files, text
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.outputs import OutputGuard
 
 PREDICTIONS_FILENAME = "out_of_fold.csv"
 METRICS_FILENAME = "cross_validation.json"
-_BATCH_SIZE = 32
 
 
 def train_folds(options: TrainOptions) -> TrainingResult:
@@ -70,7 +68,8 @@ def _write_predictions(options: TrainOptions, train_dir: str, results: list[Trai
     table, entries = io.StringIO(), []
     for index, (checkpoint, examples, names) in enumerate(_iterate_folds(options, results)):
         task = checkpoint.card.task
-        fold_scores = task.collect_scores(examples.get_labels(), _iterate_logits(checkpoint, examples))
+        logits = map(create_predictor(checkpoint).compute_logits, examples.iterate_pixels(checkpoint.card.transform))
+        fold_scores = task.collect_scores(examples.get_labels(), logits)
         headline = fold_scores.estimate_metrics(Units(np.zeros(len(examples)))).headline
         metrics = {name: each and each.value for name, each in headline.items() if not name.endswith(RAW_SUFFIX)}
         rows = task.iterate_score_rows(fold_scores, names)
@@ -111,11 +110,3 @@ def _iterate_folds(
         if trained_on is None or trained_on.contains(*held_out.get_hashes()).any():
             raise UserError(f"{checkpoint.source} trained on images of its held-out fold; use another --train_dir")
         yield checkpoint, held_out, [names[record_index] for record_index in held_out.indices]
-
-
-def _iterate_logits(checkpoint: LoadedCheckpoint, examples: Examples) -> Iterator[np.ndarray]:
-    predictor = create_predictor(checkpoint)
-    encoded = examples.records.read_encoded(tf.data.Dataset.from_tensor_slices(examples.indices))
-    batches = encoded.map(checkpoint.card.transform.decode, hardware.get_cpu_count()).batch(_BATCH_SIZE).prefetch(2)
-    with examples.records.report_corrupt_records():
-        yield from map(predictor.compute_logits, batches.as_numpy_iterator())

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 
+import numpy as np
 import tensorflow as tf
 
 from densenet_slim.training.config.options import TrainOptions
@@ -33,6 +34,13 @@ class Cluster:
             return [value]
         values = self.strategy.experimental_distribute_values_from_function(lambda _: tf.constant([value], tf.int64))
         return self.strategy.gather(values, 0).numpy().tolist()
+
+    def broadcast(self, value: np.ndarray) -> np.ndarray:
+        """Returns the first replica's `value`. It is a collective operation: every worker must call it."""
+        if self.replica_count == 1:
+            return value
+        values = self.strategy.experimental_distribute_values_from_function(lambda _: tf.constant(value[None]))
+        return self.strategy.gather(values, 0).numpy()[0]
 
 
 def configure_process(options: TrainOptions) -> None:

@@ -19,6 +19,7 @@ from densenet_slim.tasks.base import Task
 from densenet_slim.tasks.scoring import fitting
 from densenet_slim.training import step
 from densenet_slim.training.config.planning import TrainingPlan
+from densenet_slim.training.head_fitting import FittedHead
 from densenet_slim.training.inputs.input_pipeline import InputPipeline
 from densenet_slim.training.optimization import schedules
 from densenet_slim.training.run_directory.background_writer import BackgroundWriter
@@ -28,7 +29,7 @@ from densenet_slim.training.state import TrainingState
 from densenet_slim.training.validation import ValidationScore, Validator
 from densenet_slim.utils import gpu
 from densenet_slim.utils.errors import UserError
-from densenet_slim.utils.image_size import format_image_size
+from densenet_slim.utils.image_size import ImageSize, format_image_size
 
 _MAX_STEPS_PER_CALL = 20  # under XLA; signals are handled between calls
 _MIN_VALIDATION_INTERVAL = 5
@@ -36,16 +37,27 @@ _DEVICE_PREFETCH = tf.distribute.InputOptions(experimental_per_replica_buffer_si
 
 
 class TrainingLoop:
-    """Runs `plan` from the step in `state`, and writes checkpoints and metrics to `train_dir`."""
+    """Runs `plan` from the step in `state`, and writes checkpoints and metrics to `train_dir`.
 
-    def __init__(self, plan: TrainingPlan, state: TrainingState, progress: Progress, directory: str) -> None:
+    A new run's fitted `head` is logged and validated as step 0.
+    """
+
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        state: TrainingState,
+        progress: Progress,
+        directory: str,
+        head: FittedHead | None = None,
+    ) -> None:
         self.plan, self.state, self.progress, self.train_dir = plan, state, progress, directory
         self.step = self._saved_step = int(plan.cluster.get_local_value(state.step))
         interval = plan.steps_per_epoch * plan.options.validate_every_epochs
         self._validation_interval = max(_MIN_VALIDATION_INTERVAL, interval)
         self._last_save_time = time.monotonic()
         self._start_time = self._last_save_time - progress.elapsed_seconds
-        self._unlogged_calls: list[step.StepResults] = []
+        self._start_time -= head.results.seconds if head else 0
+        self._head, self._unlogged_calls = head, [head.results] if head else []
         self._directories_with_training_set: set[str] = set()
         self._current_score: ValidationScore | None = None  # of the current weights, at full size
         self._signal_number = 0
@@ -59,6 +71,12 @@ class TrainingLoop:
             contextlib.closing(BackgroundWriter()) as self._writer,
             gpu.disable_tf32() if self.plan.compute.dtype == tf.float32 else contextlib.nullcontext(),
         ):
+            if self._head:
+                scores = self._record_score(self._head.score) if self._head.score else {}
+                self._log_metrics(self.plan.card.transform.size, scores)
+                if self.is_finished:
+                    self._save_checkpoint(self.train_dir)
+                    self._writer.wait_for_tasks()
             while not self.is_finished:
                 self._train_at_one_size()
         return self._signal_number or signal.SIGTERM if self._interrupted else 0
@@ -66,7 +84,7 @@ class TrainingLoop:
     @property
     def is_finished(self) -> bool:
         """Whether `run` would take no further step."""
-        return self._interrupted or self.progress.stopped_early or self.step >= (self.plan.last_step or math.inf)
+        return self._interrupted or self.progress.stopped_early or self.step >= self.plan.last_step
 
     @contextlib.contextmanager
     def _catch_signals(self) -> Iterator[None]:
@@ -111,7 +129,7 @@ class TrainingLoop:
             self._reporter.advance(step_count)
             if self.step in (next_log, next_validation) or self._interrupted:
                 scores = self._validate(validator) if validator and self.step == next_validation else {}
-                self._log_metrics({"image_size": size if isinstance(size, int) else format_image_size(size), **scores})
+                self._log_metrics(size, scores)
             if 0 < options.save_interval_secs <= time.monotonic() - self._last_save_time:
                 self._save_checkpoint(self.train_dir)
         if self.is_finished:  # before `batches` is released: TensorFlow can take a minute to close a device's iterator
@@ -122,15 +140,18 @@ class TrainingLoop:
     def _get_next_validation_step(self) -> int:
         validation_count = math.floor((self.step + 0.5) / self._validation_interval)
         nearest = math.ceil((validation_count + 1) * self._validation_interval - 0.5)  # ties round down
-        return min(max(nearest, self.step + 1), self.plan.last_step or 2**62)
+        return int(min(max(nearest, self.step + 1), self.plan.last_step))
 
     def _validate(self, validator: Validator) -> dict[str, float]:
-        score, progress = validator.run(), self.progress
+        score = validator.run()
         if not math.isfinite(score.scores["validation_loss"]):
             raise self._create_divergence_error("validation loss")
         if validator.image_size != self.plan.card.transform.size:  # not the score of the checkpoint at its card's size
             return score.scores
-        self._current_score = score
+        return self._record_score(score)
+
+    def _record_score(self, score: ValidationScore) -> dict[str, float]:
+        self._current_score, progress = score, self.progress
         progress.validations_since_best += 1
         if progress.best_rank is None or score.rank > progress.best_rank:
             progress.best_rank, progress.best_step, progress.validations_since_best = score.rank, self.step, 0
@@ -140,9 +161,9 @@ class TrainingLoop:
             progress.stopped_early = True
         return score.scores
 
-    def _log_metrics(self, scores: dict[str, Any]) -> None:
+    def _log_metrics(self, size: ImageSize, scores: dict[str, float]) -> None:
         plan, (counts, losses, seconds, waits, _) = self.plan, np.array(self._unlogged_calls).T
-        self._unlogged_calls, step_index = [], self.step - 1
+        self._unlogged_calls, step_index = [], max(self.step - 1, 0)
         row = {
             "step": self.step,
             "epoch": round(self.step / plan.steps_per_epoch, 4),
@@ -150,6 +171,7 @@ class TrainingLoop:
             "loss": float(np.average(losses, weights=counts)),
             "images_per_second": float(plan.global_batch * counts.sum() / seconds.sum()),
             "input_wait_fraction": round(float(waits.sum() / seconds.sum()), 3),
+            "image_size": size if isinstance(size, int) else format_image_size(size),
         }
         row |= {"peak_memory_mb": gpu.get_peak_memory() >> 20} if plan.cluster.on_gpu else {}
 
@@ -174,7 +196,7 @@ class TrainingLoop:
             if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
                 raise self._create_divergence_error("weights")
             progress.elapsed_seconds = time.monotonic() - self._start_time
-            progress.is_finished = progress.stopped_early or self.step >= (plan.last_step or math.inf)
+            progress.is_finished = progress.stopped_early or self.step >= plan.last_step
             run = plan.describe_run() | {"progress": progress.to_dict()}
             if directory not in self._directories_with_training_set:
                 training_set.write_training_set(directory, plan.training_set)

@@ -24,7 +24,7 @@ BatchMeans = dict[str, tf.Tensor]  # the loss, each trained group's gradient, an
 class StepResults(NamedTuple):
     """What one call of a `StepRunner` did."""
 
-    step_count: int
+    step_count: float
     mean_loss: float
     seconds: float
     input_wait_seconds: float

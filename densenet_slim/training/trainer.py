@@ -13,7 +13,7 @@ from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.data import store_factory
-from densenet_slim.training import initialization, logger, memory
+from densenet_slim.training import head_fitting, initialization, logger, memory
 from densenet_slim.training.config import planning
 from densenet_slim.training.config.options import TrainingResult, TrainOptions
 from densenet_slim.training.distribution import Cluster, create_cluster
@@ -48,7 +48,7 @@ def train_model(
     resuming.check_directory(train_dir, list_input_paths(options))
     with resuming.lock_directory(train_dir) if cluster.is_chief else contextlib.nullcontext():
         loop = create_loop(options, cluster, train_dir)
-        if cluster.is_chief and not loop.is_finished:
+        if cluster.is_chief and not (loop.is_finished and loop.plan.is_resumed):
             flag_file.write_flag_file(train_dir, loop.plan, loop.step)
         if cluster.is_chief and on_start:
             on_start()
@@ -79,7 +79,7 @@ def train_model(
             result.best_step,
         )
     logger.info("Finished at step %d: %s", result.step, train_dir)
-    if result.best_step:
+    if result.best_step is not None:
         best_directory = os.path.join(train_dir, storage.BEST_DIRECTORY)
         logger.info("Best on validation, at step %d: %s", result.best_step, best_directory)
     return result
@@ -103,7 +103,8 @@ def _check_folds(train_dir: str) -> None:
 def _create_result(loop: TrainingLoop, signal_number: int) -> TrainingResult:
     directories, progress = (loop.train_dir, os.path.join(loop.train_dir, storage.BEST_DIRECTORY)), loop.progress
     last, best = (next(iter(storage.list_checkpoints(directory)), None) for directory in directories)
-    best_step, metrics, stopped_early = progress.best_step or None, progress.best_metrics, progress.stopped_early
+    best_step = None if progress.best_rank is None else progress.best_step
+    metrics, stopped_early = progress.best_metrics, progress.stopped_early
     return TrainingResult(loop.train_dir, last, loop.step, best, best_step, metrics, stopped_early, signal_number)
 
 
@@ -114,7 +115,7 @@ def create_loop(options: TrainOptions, cluster: Cluster, train_dir: str) -> Trai
     source = None if restored else source
     plan = planning.create_plan(options, cluster, source, restored)
     progress = _resume_progress(restored, plan) if restored else resuming.Progress()
-    tensors = restored.tensors if restored else initialization.create_initial_weights(plan, source)
+    tensors = restored.tensors if restored else initialization.create_initial_weights(plan)
     if len(set(cluster.all_gather(int(tensors.get(storage.GLOBAL_STEP, 0))))) > 1:
         raise UserError(f"the workers see different checkpoints in --train_dir={train_dir}; all must read the chief's")
     if restored and restored.card.run and cluster.is_chief and not storage.list_checkpoints(train_dir):  # from best/
@@ -122,11 +123,13 @@ def create_loop(options: TrainOptions, cluster: Cluster, train_dir: str) -> Trai
         storage.write_checkpoint(train_dir, int(tensors[storage.GLOBAL_STEP]), tensors, restored.card, keep=1)
     logger.info("%s", reporting.format_summary(plan))
     memory.check_memory(plan)
+    if head := head_fitting.fit_head(plan, tensors) if plan.recipe.fit_head and not restored else None:
+        tensors |= head.weights
     with cluster.strategy.scope():
         slots = functools.partial(optimizers.get_initial_slots, plan.recipe)
         roles = {name: plan.variables.get_role(name) for name in plan.variables.shapes}
         state = TrainingState(roles, tensors, plan.frozen_names, slots, bool(plan.recipe.moving_average_decay))
-    return TrainingLoop(plan, state, progress, train_dir)
+    return TrainingLoop(plan, state, progress, train_dir, head)
 
 
 def _load_source(options: TrainOptions, train_dir: str) -> LoadedCheckpoint | None:
@@ -146,6 +149,6 @@ def _resume_progress(restored: resuming.RestoredCheckpoint, plan: planning.Train
     progress = restored.progress
     if "validation set" in run_comparison.check_same_run(restored, plan):  # the earlier scores are not comparable
         return resuming.Progress(progress.elapsed_seconds)
-    if restored.tensors.get(storage.GLOBAL_STEP, 0) < (plan.last_step or math.inf):
+    if restored.tensors.get(storage.GLOBAL_STEP, 0) < plan.last_step:
         progress.stopped_early &= progress.validations_since_best >= (plan.options.early_stopping_patience or math.inf)
     return progress

@@ -51,7 +51,8 @@ def should_compile(options: TrainOptions, cluster: Cluster, workload: Workload, 
         return False
     if options.backend != "auto":
         return options.backend in ("xla", "cuda")
-    return cluster.on_gpu and workload.is_worth_compiling((total_steps or math.inf) * options.accumulation_steps)
+    step_count = math.inf if total_steps is None else total_steps
+    return cluster.on_gpu and workload.is_worth_compiling(step_count * options.accumulation_steps)
 
 
 def is_resizing_faster(

@@ -94,6 +94,9 @@ class TrainOptions(ComputeSettings, DatasetOptions):
         group=OPTIMIZATION,
         effect="resolved",
     )
+    fit_head: bool | None = _override(
+        False, "Start from a classifier that is fitted to the initial weights' embeddings.", group=OPTIMIZATION
+    )
     max_number_of_steps: int | None = _resolved(
         None, "The step to stop at; the length, without --num_epochs.", 1, group=OPTIMIZATION
     )

@@ -12,13 +12,13 @@ from densenet_slim.backends.cuda.trial import Pass
 from densenet_slim.backends.gpu_costs import Workload
 from densenet_slim.checkpoints import class_mapping, loading, training_set
 from densenet_slim.checkpoints.migration.splits import HELD_OUT_KEY
-from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint, ModelCard
+from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint, ModelCard, Weights
 from densenet_slim.data import catalog, store_factory
 from densenet_slim.data.identity import IdentitySet
 from densenet_slim.data.settings import PER_IMAGE
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.training import calibration
-from densenet_slim.training.config import backend_selection, preprocessing_config, recipes, scopes
+from densenet_slim.training.config import backend_selection, preprocessing_config, recipes, restoring, scopes
 from densenet_slim.training.config.backend_selection import ComputeConfig
 from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.training.config.recipes import Recipe
@@ -38,8 +38,10 @@ SMALL_MODEL = "densenet_bc_40_24"
 
 
 class InitialWeights(NamedTuple):
-    """Identifies the weights that --checkpoint_path selected."""
+    """The weights that --checkpoint_path selected, and the variables that the run restores from them."""
 
+    path: str
+    restored: Weights
     pinned_path: str
     digest: str
     revision: str | None
@@ -70,14 +72,17 @@ class TrainingPlan:
     selection_metric: str
     held_out_indices: list[int] | None  # of a migrated run, whose hold-out is stored
     initial_weights: InitialWeights | None  # None for random weights and for a resumed run
+    is_resumed: bool
 
     @property
     def global_batch(self) -> int:
         return self.recipe.batch_size * self.options.accumulation_steps * self.cluster.replica_count
 
     @property
-    def last_step(self) -> int | None:
-        return min(filter(None, (self.total_steps, self.options.max_number_of_steps)), default=None)
+    def last_step(self) -> float:
+        """An integer, or infinity for an endless run."""
+        limits = self.total_steps, self.options.max_number_of_steps
+        return min((limit for limit in limits if limit is not None), default=math.inf)
 
     @functools.cached_property
     def class_weights(self) -> np.ndarray | None:
@@ -180,6 +185,16 @@ def create_plan(
     context = recipes.RecipeContext(
         records.first_split.name, len(train), is_small, batches_per_step, options.max_number_of_steps, is_densenet
     )
+    weight_decay = recipes.resolve_recipe(name, context, options.overrides).weight_decay
+    variables = describe_variables(card, options.seed, weight_decay)
+    frozen_names = scopes.select_frozen_variables(list(variables.shapes), options.trainable_scopes)
+    weights = restoring.select_restored_weights(options, card, variables, source) if source else {}
+    if resumed_card:
+        fits_head = bool(resumed_card.run and resumed_card.run["settings"]["recipe"].get("fit_head"))
+    else:
+        fits_head = restoring.should_fit_head(options, card, variables, weights, len(train))
+    is_head_only = frozen_names.issuperset(variables.shapes.keys() - {*variables.head_names})
+    context = dataclasses.replace(context, fits_head=fits_head, is_head_only=is_head_only)
     recipe = recipes.resolve_recipe(name, context, options.overrides)
     if resumed_card and resumed_card.run and _get_recipe_name(resumed_card) == name:
         recipe = recipes.restore_constants(recipe, resumed_card.run["settings"]["recipe"])
@@ -196,8 +211,11 @@ def create_plan(
         raise UserError("--early_stopping_patience needs validation data; set --validation_fraction")
     epochs = (total_steps or 0) / steps_per_epoch
     augmentation = preprocessing_config.adjust_augmentation(augmentation, recipe, records, epochs)
-    variables = describe_variables(card, options.seed, recipe.weight_decay)
-    frozen_names = scopes.select_frozen_variables(list(variables.shapes), options.trainable_scopes)
+    if not frozen_names and isinstance(card.spec, DenseNetSpec):
+        frozen_names = scopes.select_first_blocks(
+            list(variables.shapes), int(recipe.frozen_fraction * len(card.spec.blocks))
+        )
+    frozen_names |= variables.moving_names if recipe.has_frozen_statistics else frozenset()
     workload = Workload.from_network(variables.shapes, variables.outputs, recipe.batch_size, is_training=True)
     jit_compile = backend_selection.should_compile(options, cluster, workload, total_steps)
     stages = schedules.list_resizing_stages(total_steps, card.transform.size, card.spec)
@@ -237,7 +255,10 @@ def create_plan(
         _get_origin(options, source, resumed_card),
         _choose_selection_metric(options, card, train, resumed_card),
         fixed_split.held_out_indices.tolist() if fixed_split else None,
-        InitialWeights(source.pinned_path, source.compute_digest(), source.revision) if source else None,
+        InitialWeights(source.source, weights, source.pinned_path, source.compute_digest(), source.revision)
+        if source
+        else None,
+        restored is not None,
     )
 
 

@@ -25,6 +25,8 @@ class Recipe(_RecipeFlags):
     milestones: tuple[float, ...] = (0.5, 0.75)  # the fractions of the run at which `steps` divides the rate by 10
     norm_rate: float = 1.0  # the learning rates of normalization and of the classifier, as multiples of the kernels'
     head_rate: float = 1.0
+    frozen_fraction: float = 0.0  # of the dense blocks, from the input on, unless --trainable_scopes is set
+    has_frozen_statistics: bool = False  # whether every normalization keeps the initial weights' statistics
 
     def replace(self, **changes: Any) -> "Recipe":
         return dataclasses.replace(self, **changes)
@@ -40,12 +42,14 @@ class RecipeContext:
     batches_per_step: int  # clones times workers times accumulation steps
     max_steps: int | None
     is_densenet: bool = True
+    fits_head: bool = False  # the default of --fit_head in `finetune`
+    is_head_only: bool = False  # whether --trainable_scopes freezes all but the classifier
 
     def get_total_steps(self, recipe: Recipe) -> int | None:
         """Returns the number of steps that the schedule spans, or None for an endless run."""
         if recipe.num_epochs is None:
             return self.max_steps
-        return max(1, round(recipe.num_epochs * self.get_steps_per_epoch(recipe)))
+        return max(1, round(recipe.num_epochs * self.get_steps_per_epoch(recipe))) if recipe.num_epochs else 0
 
     def get_steps_per_epoch(self, recipe: Recipe) -> float:
         return self.example_count / (recipe.batch_size * self.batches_per_step)
@@ -73,8 +77,8 @@ def resolve_recipe(name: str, context: RecipeContext, overrides: Mapping[str, An
 
 def restore_constants(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """Returns `recipe` with a resumed run's `stored` values of the fields that no flag sets."""
-    constants = {name: stored[name] for name in ("decay_everything", "norm_rate", "head_rate")}
-    return recipe.replace(milestones=tuple(stored["milestones"]), **constants)
+    constants = {name: stored.get(name, getattr(Recipe, name)) for name in Recipe.__annotations__}
+    return recipe.replace(**constants | {"milestones": tuple(stored["milestones"])})
 
 
 def _create_slim_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
@@ -137,7 +141,12 @@ def _create_fast_recipe(context: RecipeContext, overrides: Mapping[str, Any]) ->
 
 def _create_finetune_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
     base = _LINEAR_DECAY.replace(name="finetune", learning_rate=1.5e-4, norm_rate=10, head_rate=20)
-    recipe, steps = _set_length(base, context, overrides, epochs=5, steps=60)
+    if not overrides.get("fit_head", context.fits_head):
+        recipe, steps = _set_length(base, context, overrides, epochs=5, steps=60)
+    elif context.is_head_only:
+        recipe, steps = _set_length(base.replace(fit_head=True, head_rate=1), context, overrides, epochs=0, steps=0)
+    else:
+        recipe, steps = _set_length(base.replace(fit_head=True, head_rate=2), context, overrides, epochs=5, steps=60)
     return _add_warmup(recipe, context, steps)
 
 

@@ -43,6 +43,12 @@ def select_excluded_variables(names: list[str], scope_list: str | None) -> set[s
     return _match_scopes(names, "checkpoint_exclude_scopes", scope_list or "", lambda scope, x: x.startswith(scope))
 
 
+def select_first_blocks(names: list[str], block_count: int) -> frozenset[str]:
+    """Returns a DenseNet's `names`, which are in order of use, from the stem to the last of `block_count` blocks."""
+    ends = [index + 1 for index, name in enumerate(names) if f"/block{block_count}/" in name]
+    return frozenset(names[: max(ends, default=0)])
+
+
 def select_frozen_variables(names: list[str], scope_list: str | None) -> frozenset[str]:
     """Returns the `names` that match no regular expression in `scope_list`, the value of --trainable_scopes.
 

@@ -24,6 +24,7 @@ MAX_CACHED_BYTES = 4 << 30
 MIN_STORED_IMAGES = 5000  # fewer are decoded while the training step is traced
 _PIXEL_CACHE = Cache("pixels", max_bytes=2 << 30)
 _DECODE_CHUNK_SIZE = 256
+_BATCH_SIZE = 32
 
 
 class JoinedSplits:
@@ -136,6 +137,14 @@ class Examples:
     def get_identities(self) -> IdentitySet:
         """Returns the set of the examples' images and groups."""
         return IdentitySet.from_hashes(*self.get_hashes())
+
+    def iterate_pixels(self, image_transform: transform.Transform) -> Iterator[np.ndarray]:
+        """Yields the images in order, as uint8 batches of the transform's `input_shape`."""
+        encoded = self.records.read_encoded(tf.data.Dataset.from_tensor_slices(self.indices))
+        decode = tf.autograph.experimental.do_not_convert(lambda image: image_transform.decode(image))
+        batches = encoded.map(decode, hardware.get_cpu_count()).batch(_BATCH_SIZE).prefetch(2)
+        with self.records.report_corrupt_records():
+            yield from batches.with_options(tf_data_options.make_private_threadpool_options()).as_numpy_iterator()
 
     def compute_fingerprint(self) -> str:
         """Returns a digest of the examples' images and labels."""

@@ -30,13 +30,13 @@ _INHERITED_KEYS |= {"--selection_metric", *(f"--{field.name}" for field in DataS
 
 
 def write_flag_file(directory: str, plan: TrainingPlan, step: int) -> None:
-    """Writes the flag file of the run in `directory`, which resumes at `step` unless that is 0.
+    """Writes the flag file of the run in `directory`, which is new or else resumes at `step`.
 
     When resuming, each line that changes is kept as a comment.
     """
     path = _select_path(directory)
     lines, history = _index_lines([*_describe_environment(plan), *_list_flags(plan)]), []
-    if step and tf.io.gfile.exists(path):
+    if plan.is_resumed and tf.io.gfile.exists(path):
         stored_lines = files.read_bytes(path).decode(errors="replace").splitlines()[1:]
         history = [line for line in stored_lines if line.startswith(_HISTORY_PREFIX)]
         stored = _index_lines([line for line in stored_lines if line.strip() and line not in history])
@@ -44,7 +44,7 @@ def write_flag_file(directory: str, plan: TrainingPlan, step: int) -> None:
         lines |= {key: stored[key] for key in stored if key in _ORIGIN_KEYS | (_INHERITED_KEYS - lines.keys())}
         changes = [stored.get(key, f"no {key}") for key in stored | lines if stored.get(key) != lines.get(key)]
         history += [f"{_HISTORY_PREFIX}{step}: {change.removeprefix('# ')}" for change in changes]
-    elif step:
+    elif plan.is_resumed:
         del lines["# Initial weights"]
         history = [f"{_HISTORY_PREFIX}{step}: the flags and the initial weights were not recorded"]
     _write_lines(path, [_HEADER, *sorted(lines.values()), *history])
@@ -98,6 +98,7 @@ def _list_flags(plan: TrainingPlan) -> list[str]:
     options = plan.options
     values = options.get_changed_values() | options.encode() | {"recipe": plan.recipe.name, "seed": options.seed}
     values |= {"train_dir": None, "checkpoint_path": plan.initial_weights.pinned_path if plan.initial_weights else None}
+    values |= {"fit_head": plan.recipe.fit_head} if plan.recipe.name == "finetune" else {}
     values["dataset_dir"] = options.dataset_dir and files.make_absolute(options.dataset_dir)
     values["train_image_size"] = options.train_image_size and format_image_size(options.train_image_size)
     return [f"--{name}={_format_value(value)}" for name, value in values.items() if value is not None]

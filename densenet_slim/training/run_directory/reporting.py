@@ -35,8 +35,9 @@ def format_summary(plan: TrainingPlan) -> str:
     lines.append(f"Data: {len(plan.train):,} images to train on and {validation} to validate, at {size} px")
     if plan.validation:
         lines[-1] += f"; best/ follows {plan.selection_metric}"
-    length = f"{steps:,} steps ({steps / plan.steps_per_epoch:.3g} epochs)" if steps else "no end"
-    lines.append(f"Recipe: {recipe.name}; {recipe.optimizer} at {recipe.learning_rate:.3g}; {length}")
+    length = f"{steps:,} steps ({steps / plan.steps_per_epoch:.3g} epochs)" if steps < math.inf else "no end"
+    name = f"{recipe.name}, from a fitted classifier" if recipe.fit_head else recipe.name
+    lines.append(f"Recipe: {name}; {recipe.optimizer} at {recipe.learning_rate:.3g}; {length}")
     parts = f" ({recipe.batch_size} x {plan.cluster.replica_count} replicas x {options.accumulation_steps} accumulated)"
     device = f"{'GPU' if plan.cluster.on_gpu else 'CPU'}, {compute.dtype.name}{', XLA' if compute.jit_compile else ''}"
     device += f", {compute.name} backend"
@@ -56,7 +57,7 @@ class Reporter:
         self._pending_lines: list[str] = []
         if plan.cluster.is_chief:
             self._event_writer = tf.summary.create_file_writer(train_dir, 1000, 1000 * plan.options.save_summaries_secs)
-            self._truncate_metrics(step)
+            self._truncate_metrics(step if plan.is_resumed else -1)
 
     def _truncate_metrics(self, step: int) -> None:
         """Removes the rows after `step`, and a truncated last row, from metrics.jsonl."""
