@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 MAX_DEPTH = 1000
@@ -92,3 +92,12 @@ def get_spec(name: str, known_names: Iterable[str] = NAMED_SPECS) -> DenseNetSpe
         )
     stem_channels = 2 * growth if kind == "bc" else 16
     return DenseNetSpec(name, (layers,) * 3, growth, stem_channels, "small", "b" in kind, 0.5 if "c" in kind else 1.0)
+
+
+def get_name(spec: DenseNetSpec) -> str:
+    """Returns the name that `get_spec` resolves to the layers of `spec`, or else a name that describes them."""
+    candidates, depth = list(NAMED_SPECS.values()), 2 * sum(spec.blocks) + 4
+    if len(spec.blocks) == 3 and depth % 6 == 4 and depth <= MAX_DEPTH:
+        candidates += [get_spec(f"densenet_{kind}_{depth}_{spec.growth}") for kind in ("bc", "b")]
+    description = f"densenet_{spec.stem}_blocks_{'_'.join(map(str, spec.blocks))}_growth_{spec.growth}"
+    return next((each.name for each in candidates if each == replace(spec, name=each.name)), description)

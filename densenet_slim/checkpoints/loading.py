@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import re
+from collections.abc import Callable
 
 import numpy as np
 from absl import logging
@@ -21,17 +22,23 @@ from densenet_slim.nets.specs import NAMED_SPECS, NetworkSpec, SlimSpec
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.image_size import ImageSize, format_image_size, to_shape
+from densenet_slim.utils.progress import print_message
 
 _DENSENET_VARIABLE = re.compile(f".*/(weights|biases|gamma|beta|moving_mean|moving_variance)({storage.EMA_SUFFIX})?")
 _DEFAULT_OPTIONS = LoadOptions()
 _TRAINING_STATE = re.compile(r".*/(Adadelta|Adagrad|Adam|Ftrl|Momentum|Muon|RMSProp)(_1)?|loss_scale|has_model_card")
+_PYTORCH_IMPORTERS: dict[str, Callable[[str, bool], LoadedCheckpoint]] = {
+    "hub": timm_weights.import_timm_repository,
+    "safetensors": timm_weights.import_safetensors_file,
+    "pytorch": timm_weights.import_pytorch_file,
+}
 
 
 def load_checkpoint(
     path: str | os.PathLike[str], options: LoadOptions = _DEFAULT_OPTIONS, needs_task: bool = True
 ) -> LoadedCheckpoint:
     """Like `load_weights`, but raises UserError if a variable is absent or, with `needs_task`, the task unknown."""
-    checkpoint = load_weights(path, options)
+    checkpoint = _load_with_options(path, options)
     card = checkpoint.card
     if checkpoint.classifier_error:
         raise UserError(f"{checkpoint.source} can only be fine-tuned: {checkpoint.classifier_error}")
@@ -57,7 +64,7 @@ def load_checkpoint(
         assembly.check_shapes(checkpoint.source, checkpoint.weights, shapes)
         if missing := [name for name in shapes if name not in checkpoint.weights]:
             raise UserError(f"{checkpoint.source} lacks {missing[0]}")
-    return checkpoint
+    return _print_assumptions(checkpoint, options)
 
 
 def load_weights(path: str | os.PathLike[str], options: LoadOptions = _DEFAULT_OPTIONS) -> LoadedCheckpoint:
@@ -70,6 +77,24 @@ def load_weights(path: str | os.PathLike[str], options: LoadOptions = _DEFAULT_O
     Raises:
         UserError: If `path` is missing or corrupt, a weight is not finite, or `options` contradict the card.
     """
+    return _print_assumptions(_load_with_options(path, options), options)
+
+
+def _print_assumptions(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint:
+    for note in checkpoint.notes:
+        print_message(note)
+    if not (checkpoint.declares_preprocessing or options.preprocessing_name):
+        transform = checkpoint.card.transform
+        mean, std = (", ".join(f"{x:.4g}" for x in values) for values in (transform.mean, transform.std))
+        print_message(
+            f"Assuming that {checkpoint.source} expects {format_image_size(transform.size)} pixels "
+            f"({transform.interpolation} {transform.geometry}, crop fraction {transform.crop_fraction:g}), "
+            f"with mean {mean} and standard deviation {std} on a scale of 0..255."
+        )
+    return checkpoint
+
+
+def _load_with_options(path: str | os.PathLike[str], options: LoadOptions) -> LoadedCheckpoint:
     checkpoint = _read_any_format(path, options)
     is_fixed = checkpoint.declares_task and bool(checkpoint.card.run or not checkpoint.is_tf_checkpoint)
     card, transform = (
@@ -140,20 +165,19 @@ def check_image_size(spec: NetworkSpec, size: ImageSize) -> None:
 
 def _read_any_format(checkpoint_path: str | os.PathLike[str], options: LoadOptions) -> LoadedCheckpoint:
     kind, path = resolver.resolve_path(checkpoint_path)
-    reader = functools.partial(_read_tf_checkpoint, use_ema=options.moving_average_decay != 0)
+    use_ema = options.moving_average_decay != 0
+    reader = functools.partial(_read_tf_checkpoint, use_ema=use_ema)
     if kind == "run" and (checkpoint := storage.read_newest_checkpoint(path, reader)):
         best_directory = os.path.join(path, storage.BEST_DIRECTORY)
         return (
             _has_stopped_early(checkpoint.card) and storage.read_newest_checkpoint(best_directory, reader) or checkpoint
         )
-    if kind in ("hub", "safetensors"):
-        return timm_weights.import_timm_repository(path) if kind == "hub" else timm_weights.import_timm_file(path)
+    if kind in _PYTORCH_IMPORTERS:
+        return _PYTORCH_IMPORTERS[kind](path, use_ema)
     if kind == "keras":
         from densenet_slim.checkpoints.importers import keras_weights  # h5py is slow to import
 
         return keras_weights.import_keras_file(path)
-    if kind == "pytorch":
-        raise UserError(f"{path} is a pickle, which can run code; save its weights as .safetensors")
     if kind == "folds":
         fold = resolver.list_fold_directories(path)[0]
         raise UserError(f"--checkpoint_path={path} is a cross-validation directory; pass one fold, such as {fold}")
@@ -164,7 +188,9 @@ def _read_any_format(checkpoint_path: str | os.PathLike[str], options: LoadOptio
     except CorruptCheckpointError:
         if files.exists(path + ".index"):
             raise
-        raise UserError(f"{path} is not a checkpoint, a .safetensors file or Keras weights (.h5, .keras)") from None
+        raise UserError(
+            f"{path} is not a checkpoint, a PyTorch or .safetensors file, or Keras weights (.h5, .keras)"
+        ) from None
 
 
 def apply_label_options(card: ModelCard, source: str, options: ModelSettings, is_fixed: bool) -> ModelCard:

@@ -119,10 +119,12 @@ class LoadedCheckpoint:
     source: str  # the checkpoint's prefix, or the file
     step: int = 0
     averaged: bool = False  # whether these are the moving averages (EMA) of the weights
-    is_tf_checkpoint: bool = False  # as opposed to timm's or Keras's weights
+    is_tf_checkpoint: bool = False  # as opposed to PyTorch's or Keras's weights
     classifier_error: str | None = None  # why the file's classifier was not imported
     revision: str | None = None  # the commit of a Hub repository
     declares_task: bool = True  # False if the file does not show whether a softmax follows the logits
+    declares_preprocessing: bool = True  # False if `card.transform` is only the convention of the file's library
+    notes: tuple[str, ...] = ()  # the choices that the importer made, which `loading` prints
 
     @property
     def pinned_path(self) -> str:

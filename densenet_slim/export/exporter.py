@@ -12,7 +12,7 @@ from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.data import factory
 from densenet_slim.data.records import metadata
 from densenet_slim.export import samples, verification
-from densenet_slim.export.formats import graph_def
+from densenet_slim.export.formats import graph_def, timm_directory
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.export.quantization import quantizer
 from densenet_slim.graph import folding, nodes
@@ -62,6 +62,8 @@ def export_model(options: ExportOptions) -> ExportResult:
     if target.exists() and not (target.is_dir() or target.is_file()):
         raise UserError(f"{target} is a device or a pipe; --output_file must name a regular file")
     guard, sidecars = OutputGuard("export", []), [f"{target}{end}" for end in _SIDECAR_SUFFIXES]
+    if options.resolved_format == "safetensors":
+        sidecars.append(str(target.with_name(timm_directory.CONFIG_FILENAME)))
     try:
         guard.check([str(target), *sidecars])
         with files.write_atomically(str(target.parent), publish_last=[target.name]) as staging_directory:
@@ -87,13 +89,22 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
     format = options.resolved_format
     if format in runtimes.RUNTIME_MODULES:
         runtimes.import_extra(runtimes.RUNTIME_MODULES[format])  # report a missing runtime before any work
-    writer = importlib.import_module(f"densenet_slim.export.formats.{_WRITERS[format]}")
     checkpoint = loading.load_checkpoint(source, options)
     trained_on = training_set.read_training_set(checkpoint.source, checkpoint.card, options)
     digest = training_set.compute_digest(trained_on) if trained_on else checkpoint.card.training_set_digest
     card = dataclasses.replace(checkpoint.card, run=None, training_set_digest=digest)
-    graph = folding.fold_checkpoint(checkpoint)
     _check_classes(card, options)
+    path.with_name(path.name + LABELS_SUFFIX).write_bytes(metadata.format_labels(card.class_names))
+    path.with_name(path.name + CARD_SUFFIX).write_text(card.to_json(), "utf-8")
+    if trained_on is not None:
+        path.with_name(path.name + training_set.EXPORT_SUFFIX).write_bytes(trained_on.to_bytes())
+    if format == "safetensors":
+        error, summary = timm_directory.write_verified(
+            path, target, dataclasses.replace(checkpoint, card=card), options
+        )
+        return ExportResult(str(target), summary, f"{target}{LABELS_SUFFIX}", error)
+    writer = importlib.import_module(f"densenet_slim.export.formats.{_WRITERS[format]}")
+    graph = folding.fold_checkpoint(checkpoint)
     if isinstance(graph[-1], nodes.UnfoldedNetwork) and format not in ("frozen", "saved_model"):
         raise UserError(f"--format={format} supports only DenseNets; export {card.spec.name} as frozen or saved_model")
     if options.int8:
@@ -112,10 +123,6 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
         details += f"\nint8:    keeps {agreement:.1%} of the checkpoint's decisions (limit {options.min_agreement:.1%})"
     else:
         agreement, error = None, verification.check_logits(exported, pixels, expected)
-    path.with_name(path.name + LABELS_SUFFIX).write_bytes(metadata.format_labels(card.class_names))
-    path.with_name(path.name + CARD_SUFFIX).write_text(card.to_json(), "utf-8")
-    if trained_on is not None:
-        path.with_name(path.name + training_set.EXPORT_SUFFIX).write_bytes(trained_on.to_bytes())
     latency = verification.measure_latency(exported, pixels)
     summary = (
         f"labels:  {target}{LABELS_SUFFIX}\ncard:    {target}{CARD_SUFFIX}\n"

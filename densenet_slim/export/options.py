@@ -10,9 +10,9 @@ from densenet_slim.data.settings import DatasetOptions
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.settings import COMMON, LEGACY, Path, define, define_unsupported
 
-FORMATS = resolver.EXPORT_FORMATS
-_SUFFIXES = {".pb": "frozen", ".tflite": "tflite", ".onnx": "onnx"}
-_FOREIGN_SUFFIXES = """.h5 .hdf5 .keras .pt .pth .bin .ckpt .pkl .npz .safetensors .mlmodel .mlpackage .engine .trt
+FORMATS = (*resolver.EXPORT_FORMATS, "safetensors")
+_SUFFIXES = {".pb": "frozen", ".tflite": "tflite", ".onnx": "onnx", ".safetensors": "safetensors"}
+_FOREIGN_SUFFIXES = """.h5 .hdf5 .keras .pt .pth .bin .ckpt .pkl .npz .mlmodel .mlpackage .engine .trt
 .plan .xml .gguf .pte .ort .lite .json .zip .tar .gz"""
 _define_int8 = functools.partial(define, group="int8")
 
@@ -49,6 +49,11 @@ class ExportOptions(LoadOptions, DatasetOptions):
             raise UserError(f"export does not write {suffix} files; end --output_file in {', '.join(_SUFFIXES)}")
         if self._suffix_format not in (None, self.resolved_format):
             raise UserError(f"{self.output_file} is named like a {self._suffix_format} file, not a {self.format} one")
+        if (
+            self.resolved_format == "safetensors"
+            and os.path.basename(self.output_file) != resolver.SAFETENSORS_FILENAME
+        ):
+            raise UserError(f"timm loads a directory; pass --output_file=DIRECTORY/{resolver.SAFETENSORS_FILENAME}")
         if self.checkpoint_path == "":
             raise UserError("--checkpoint_path is empty; omit it for a graph without weights")
         if self.checkpoint_path:

@@ -1,1 +1,1 @@
-"""Importers of slim, timm and Keras weights."""
+"""Importers of slim, PyTorch and Keras weights."""

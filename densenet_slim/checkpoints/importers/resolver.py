@@ -12,6 +12,8 @@ HUB_PREFIX = "hf:"
 CARD_KEY = "model_card"  # the name of an export's node, signature or metadata entry that stores the model card
 EXPORT_FORMATS = ("frozen", "saved_model", "tflite", "onnx")
 SAFETENSORS_FILENAME = "model.safetensors"
+ZIP_MAGIC = b"PK\x03\x04"
+PYTORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # the first pickled value of the legacy serialization
 Kind = Literal[
     "hub", "run", "folds", "checkpoint", "safetensors", "keras", "pytorch", "frozen", "saved_model", "tflite", "onnx"
 ]
@@ -65,6 +67,8 @@ def resolve_path(checkpoint_path: str | os.PathLike[str]) -> Location:
 def _detect_kind(path: str) -> Kind | None:
     with files.open_file(path, "rb") as file:
         header = file.read(64)
+    if PYTORCH_MAGIC in header[:32] or (header.startswith(ZIP_MAGIC) and not path.lower().endswith(".keras")):
+        return "pytorch"
     if header[4:8] == b"TFL3":
         return "tflite"
     if header[:1] == b"\x08" and header[2:17] == b"\x12\x0ddensenet-slim":  # the producer's name

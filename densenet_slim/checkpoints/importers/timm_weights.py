@@ -1,36 +1,37 @@
-"""Imports timm's and torchvision's DenseNets from safetensors files and the Hugging Face Hub."""
+"""Imports PyTorch's weights from files and the Hugging Face Hub, with any config.json in timm's format."""
 
 import dataclasses
 import json
 import os
-import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import safetensors
 
-from densenet_slim.checkpoints.importers import assembly, resolver
-from densenet_slim.checkpoints.model_card import LoadedCheckpoint
+from densenet_slim import tasks
+from densenet_slim.checkpoints.importers import assembly, resolver, state_dict, xray_conventions
+from densenet_slim.checkpoints.model_card import CorruptCheckpointError, LoadedCheckpoint, ModelCard
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import dtypes, files
 from densenet_slim.utils.errors import UserError
 
-_PROBLEM_TYPES = {
+CONFIG_FILENAME = "config.json"
+MAX_SAFETENSORS_BYTES = 400 << 20
+PROBLEM_TYPES = {
     "single_label_classification": "single",
     "multi_label_classification": "multi",
     "regression": "regression",
 }
-_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _LABEL_KEYS = ("label_names", "labels", "id2label")
 # Entries of model_args that affect only training, or that the weights' shapes determine.
 _FREE_ARGUMENTS = {"num_classes", "in_chans", "growth_rate", "block_config", "bn_size", "global_pool"}
 _FREE_ARGUMENTS |= {"drop_rate", "proj_drop_rate", "memory_efficient", "aa_stem_only"}
 _DEFAULT_ARGUMENTS = {("act_layer", "relu"), ("norm_layer", "batchnorm2d"), ("aa_layer", "none"), ("stem_type", "")}
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_LAYER = re.compile(r"features\.(?:(?:denseblock(\d)\.denselayer(\d+)|transition(\d))\.)?(conv|norm)(\d?)\.weight")
 
 
-def import_timm_repository(path: str) -> LoadedCheckpoint:
+def import_timm_repository(path: str, use_ema: bool) -> LoadedCheckpoint:
     """Imports `hf:OWNER/NAME[@REVISION]`. A cached copy is used without a network request.
 
     Raises:
@@ -44,14 +45,14 @@ def import_timm_repository(path: str) -> LoadedCheckpoint:
         cached = hub.try_to_load_from_cache(repo, filename, revision=revision or None)
         return cached if isinstance(cached, str) else hub.hf_hub_download(repo, filename, revision=revision or None)
 
-    filename = "config.json"
+    filename = CONFIG_FILENAME
     try:
         config = fetch_file(filename)
         weights = fetch_file(filename := "model.safetensors")
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
         raise UserError(f"cannot fetch {path}: {_describe_hub_error(error, repo, revision, filename)}") from None
     commit = os.path.basename(os.path.dirname(weights))  # the cache's layout is snapshots/<commit>/<filename>
-    return dataclasses.replace(_read_timm_model(weights, config, path), revision=commit)
+    return dataclasses.replace(_read_safetensors(weights, config, path, use_ema), revision=commit)
 
 
 def _describe_hub_error(error: Exception, repo: str, revision: str, filename: str) -> str:
@@ -78,45 +79,102 @@ def _describe_hub_error(error: Exception, repo: str, revision: str, filename: st
     return detail if cause is error else f"{filename} is not cached, and the Hub is unreachable ({detail})"
 
 
-def import_timm_file(path: str) -> LoadedCheckpoint:
-    """Imports a safetensors file. An adjacent config.json overrides ImageNet's preprocessing and class names.
+def import_safetensors_file(path: str, use_ema: bool = True, use_card: bool = True) -> LoadedCheckpoint:
+    """Imports a safetensors file, as described by its model card if `use_card`, or else by an adjacent config.json.
 
     Raises:
-        UserError: If the file is unreadable or is not a plain DenseNet.
+        UserError: If the file is unreadable, exceeds a size limit or holds another architecture.
     """
-    return _read_timm_model(path, os.path.join(os.path.dirname(path), "config.json"), path)
+    return _read_safetensors(path, os.path.join(os.path.dirname(path), CONFIG_FILENAME), path, use_ema, use_card)
 
 
-def _read_timm_model(path: str, config_path: str, source: str) -> LoadedCheckpoint:
+def import_pytorch_file(path: str, use_ema: bool) -> LoadedCheckpoint:
+    """Like `import_safetensors_file`, for a file of `torch.save`."""
+    from densenet_slim.checkpoints.importers import pytorch_file  # pickletools is slow to import
+
+    config = _read_config(os.path.join(os.path.dirname(path), CONFIG_FILENAME))
+    if b'"pretrained_cfg"' not in config and os.path.basename(path) != "pytorch_model.bin":
+        config = b""  # another program's
+    with pytorch_file.open_pytorch_file(path) as (tensors, attributes):
+        return _import_tensors(path, tensors, attributes, config, Transform(224, interpolation="bilinear"), use_ema)
+
+
+def _read_config(path: str) -> bytes:
+    return files.read_bytes(path) if files.exists(path) else b""
+
+
+def _read_safetensors(
+    path: str, config_path: str, source: str, use_ema: bool, use_card: bool = True
+) -> LoadedCheckpoint:
+    if files.get_size(path) > MAX_SAFETENSORS_BYTES:
+        raise UserError(f"{source} exceeds the limit of {MAX_SAFETENSORS_BYTES >> 20} MiB")
+    data = files.read_bytes(path)
     try:
-        config = json.loads(files.read_bytes(config_path)) if files.exists(config_path) else {}
+        tensors = {
+            name: np.frombuffer(stored["data"], dtypes.get_dtype(_FLOATS[stored["dtype"]])).reshape(stored["shape"])
+            for name, stored in sorted(safetensors.deserialize(data))
+            if stored["dtype"] in _FLOATS
+        }
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise UserError(f"{source} is not a readable safetensors file ({error})") from None
+    if not (use_card and resolver.CARD_KEY in metadata):
+        return _import_tensors(source, tensors, {}, _read_config(config_path), Transform(224), use_ema)
+    card = ModelCard.from_json(metadata[resolver.CARD_KEY], source)
+    imported = state_dict.import_state_dict(source, tensors, {}, card.transform, use_ema)
+    changes = {"name": card.spec.name, "epsilon": getattr(card.spec, "epsilon", None)}
+    if card.run or card.spec != dataclasses.replace(imported.card.spec, **changes):  # type: ignore[arg-type]
+        raise CorruptCheckpointError(f"the model card of {source} describes other weights")
+    weights = {f"{card.spec.name}/{name.partition('/')[2]}": value for name, value in imported.weights.items()}
+    return LoadedCheckpoint(card, weights, source)
+
+
+def _import_tensors(
+    source: str,
+    tensors: state_dict.Tensors,
+    attributes: Mapping[str, Any],
+    config_json: bytes,
+    transform: Transform,
+    use_ema: bool,
+) -> LoadedCheckpoint:
+    """Returns the result of `state_dict.import_state_dict`, with what `config_json` declares in place of defaults."""
+    checkpoint = state_dict.import_state_dict(source, tensors, attributes, transform, use_ema)
+    if b'"architecture"' not in config_json:  # which timm's own configuration has
+        checkpoint = xray_conventions.apply_xray_conventions(checkpoint, tensors, attributes)
+    card = checkpoint.card
+    try:
+        config = json.loads(config_json or "{}")
         settings = config | config.get("pretrained_cfg", {})  # the legacy form is flat
         _check_architecture(settings)
-        tensors = _deserialize_tensors(files.read_bytes(path))
-        layers = sorted(filter(None, map(_LAYER.fullmatch, tensors)), key=_get_layer_position)
-        prefixes = [layer[0].removesuffix("weight") for layer in layers]
-        kernels = [np.transpose(tensors[prefix + "weight"], (2, 3, 1, 0)) for prefix in prefixes if "conv" in prefix]
-        norms = [[tensors[prefix + part] for part in _NORM_PARTS] for prefix in prefixes if "norm" in prefix]
-        expected = {prefix + part for prefix in prefixes for part in _NORM_PARTS[: 1 if "conv" in prefix else None]}
-        if unknown := [name for name in tensors.keys() - expected if re.match(r"features\.(?!.*num_batches)", name)]:
-            raise ValueError(f"a plain DenseNet has no {min(unknown)}")
-        head = [tensors["classifier.weight"].T, tensors["classifier.bias"]] if "classifier.weight" in tensors else []
-        transform = _create_transform(settings)
+        transform = _update_transform(card.transform, settings)
+        poolings = {each.get("global_pool", "avg") for each in (settings, settings.get("model_args") or {})} - {"avg"}
         names = config.get("label_names") or next(filter(None, map(settings.get, _LABEL_KEYS)), ())
         names = [str(names[str(index)] if isinstance(names, dict) else names[index]) for index in range(len(names))]
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-        raise UserError(f"{source} is not a readable DenseNet in timm's naming ({error})") from None
-    is_softmax = "architecture" in settings and len(head[1] if head else ()) > 1  # in timm's own configuration
-    label_mode = _PROBLEM_TYPES.get(str(settings.get("problem_type")), "single" if is_softmax else None)
-    return assembly.assemble_checkpoint(source, kernels, norms, head, transform, names, label_mode)
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+        raise UserError(f"{source} has an unsupported {CONFIG_FILENAME} ({error})") from None
+    if poolings:
+        checkpoint = assembly.remove_classifier(checkpoint, f"its head pools with {min(poolings)!r}, not with the mean")
+    if not (card := checkpoint.card).class_names:
+        names = []
+    if names and len(names) != card.num_classes:
+        raise UserError(f"{source} has {card.num_classes} outputs, but its configuration names {len(names)} classes")
+    is_softmax = "architecture" in settings and card.num_classes > 1
+    label_mode = PROBLEM_TYPES.get(str(settings.get("problem_type")), "single" if is_softmax else None)
+    task = tasks.create_task(card.class_names, label_mode) if label_mode else card.task
+    task = dataclasses.replace(task, class_names=tuple(names) or card.class_names)
+    return dataclasses.replace(
+        checkpoint,
+        card=dataclasses.replace(
+            card, transform=transform, task=task, has_class_names=card.has_class_names or bool(names)
+        ),
+        declares_task=checkpoint.declares_task or bool(label_mode),
+        declares_preprocessing={"mean", "std", "input_size"} <= settings.keys(),
+    )
 
 
 def _check_architecture(settings: dict[str, Any]) -> None:
     """Raises ValueError if config.json changes the network in a way that the weights' shapes do not show."""
     arguments = settings.get("model_args") or {}
-    for pooling in (settings.get("global_pool", "avg"), arguments.get("global_pool", "avg")):
-        if pooling != "avg":
-            raise ValueError(f"its head pools with {pooling!r}, not with the mean")
     if "blur" in settings.get("architecture", ""):
         raise ValueError(f"its architecture is {settings['architecture']}")
     for name, value in arguments.items():
@@ -124,34 +182,19 @@ def _check_architecture(settings: dict[str, Any]) -> None:
             raise ValueError(f"its model_args has {name}={value!r}, which is not supported")
 
 
-def _deserialize_tensors(data: bytes) -> dict[str, np.ndarray]:
-    """Returns the floating-point tensors, without the `module.` prefix and with `norm.1` renamed `norm1`."""
-    tensors = {}
-    for name, stored in safetensors.deserialize(data):
-        if dtype := _FLOATS.get(stored["dtype"]):
-            name = re.sub(r"(norm|conv)\.(\d)", r"\1\2", name.removeprefix("module."))
-            tensors[name] = np.frombuffer(stored["data"], dtypes.get_dtype(dtype)).reshape(stored["shape"])
-    return tensors
-
-
-def _get_layer_position(layer: re.Match[str]) -> tuple[int, ...]:
-    block, index, transition, _, order = layer.groups()
-    return (int(block), int(index), int(order)) if block else (int(transition or order), 1000, 0)
-
-
-def _create_transform(settings: dict[str, Any]) -> Transform:
-    scaled = {name: tuple(255 * value for value in settings[name]) for name in ("mean", "std") if name in settings}
+def _update_transform(transform: Transform, settings: dict[str, Any]) -> Transform:
+    """Returns `transform` with the values of config.json's `settings`. Raises ValueError for an unsupported one."""
     if not min(settings.get("crop_pct", 1), *settings.get("std", [1])) > 0:
         raise ValueError("crop_pct and std in its config.json must be above 0")
     for key, choices in (("crop_mode", ("center", "squash")), ("interpolation", ("bicubic", "bilinear"))):
         if settings.get(key) not in (None, *choices):
             raise ValueError(f"its {key} is {settings[key]!r}, not {' or '.join(choices)}")
-    if len(set(settings.get("input_size", ())[-2:])) > 1:
-        raise ValueError(f"its input_size {settings['input_size']} is not square")
-    return Transform(
-        size=int(settings.get("input_size", [224])[-1]),
-        geometry="stretch" if settings.get("crop_mode") == "squash" else "resize_crop",
-        crop_fraction=settings.get("crop_pct", 0.875),
-        interpolation="bilinear" if settings.get("interpolation") == "bilinear" else "bicubic",
-        **scaled,  # type: ignore[arg-type]
-    )
+    changes: dict[str, Any] = {
+        "crop_fraction": settings.get("crop_pct"),
+        "interpolation": settings.get("interpolation"),
+    }
+    changes["geometry"] = {"center": "resize_crop", "squash": "stretch"}.get(settings.get("crop_mode", ""))
+    changes["size"] = tuple(map(int, settings.get("input_size", ())[-2:]))
+    for name in settings.keys() & {"mean", "std"}:
+        changes[name] = tuple(255 * float(x) for x in np.resize(settings[name], transform.channels))
+    return dataclasses.replace(transform, **{name: value for name, value in changes.items() if value})
