@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import signal
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densenet_slim.checkpoints import storage, training_set
+from densenet_slim.checkpoints import example_sheet, storage, training_set
 from densenet_slim.tasks.base import Task
 from densenet_slim.tasks.scoring import fitting
 from densenet_slim.training import step
@@ -114,7 +115,14 @@ class TrainingLoop:
         validator = Validator(plan, self.state, plan.validation, size) if plan.validation else None
         run_steps = step.build_step_runner(plan, self.state, pipeline)
         dataset_fn = functools.partial(pipeline.create_dataset, self.step)
-        batches = iter(plan.cluster.strategy.distribute_datasets_from_function(dataset_fn, _DEVICE_PREFETCH))
+        iterator = iter(plan.cluster.strategy.distribute_datasets_from_function(dataset_fn, _DEVICE_PREFETCH))
+        first_batch = next(iterator)
+        if not self.step and plan.cluster.is_chief:
+            preview = functools.partial(pipeline.preview_batch, plan.cluster.get_local_value(first_batch))
+            self._writer.submit_task(
+                lambda: example_sheet.write_sheet(self.train_dir, preview(example_sheet.IMAGE_COUNT))
+            )
+        batches = itertools.chain([first_batch], iterator)
         while not self.is_finished and self.step != resize_step:
             next_log = (self.step // options.log_every_n_steps + 1) * options.log_every_n_steps
             next_validation = self._get_next_validation_step()
@@ -132,7 +140,7 @@ class TrainingLoop:
                 self._log_metrics(size, scores)
             if 0 < options.save_interval_secs <= time.monotonic() - self._last_save_time:
                 self._save_checkpoint(self.train_dir)
-        if self.is_finished:  # before `batches` is released: TensorFlow can take a minute to close a device's iterator
+        if self.is_finished:  # before `iterator` is released: TensorFlow can take a minute to close a device's iterator
             if self.step > self._saved_step:
                 self._save_checkpoint(self.train_dir)
             self._writer.wait_for_tasks()
@@ -153,7 +161,7 @@ class TrainingLoop:
     def _record_score(self, score: ValidationScore) -> dict[str, float]:
         self._current_score, progress = score, self.progress
         progress.validations_since_best += 1
-        if progress.best_rank is None or score.rank > progress.best_rank:
+        if progress.best_rank is None or score.rank > progress.best_rank or not self.plan.selects_on_validation:
             progress.best_rank, progress.best_step, progress.validations_since_best = score.rank, self.step, 0
             progress.best_metrics = score.scores
             self._save_checkpoint(os.path.join(self.train_dir, storage.BEST_DIRECTORY))

@@ -17,10 +17,11 @@ def convert_to_gray(pixels: tf.Tensor) -> tf.Tensor:
 
 
 def flip_images(pixels: tf.Tensor, random_values: RandomValues, augmentation: Augmentation) -> tf.Tensor:
-    """Flips each image of [N, H, W, C] horizontally if its "flip" value is below 0.5."""
-    if not augmentation.flip:
-        return pixels
-    return tf.where(random_values["flip"][:, :, None, None] < 0.5, tf.reverse(pixels, [2]), pixels)
+    """Flips each image of [N, H, W, C] along each enabled axis whose random value is below 0.5."""
+    for name, axis, is_enabled in (("flip", 2, augmentation.flip), ("vertical_flip", 1, augmentation.vertical_flip)):
+        if is_enabled:
+            pixels = tf.where(random_values[name][:, :, None, None] < 0.5, tf.reverse(pixels, [axis]), pixels)
+    return pixels
 
 
 def jitter_color(pixels: tf.Tensor, random_values: RandomValues, augmentation: Augmentation) -> tf.Tensor:

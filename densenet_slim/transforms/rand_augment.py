@@ -12,7 +12,12 @@ from densenet_slim.transforms.resizing import round_to_uint8
 Operation = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # float pixels [H, W, C], and a level from -1 to 1
 
 
-def _warp_image(pixels: tf.Tensor, matrix: list[list[tf.Tensor | float]], shift: list[tf.Tensor | float]) -> tf.Tensor:
+def _warp_image(
+    pixels: tf.Tensor,
+    matrix: list[list[tf.Tensor | float]],
+    shift: list[tf.Tensor | float],
+    fill_mode: str = "CONSTANT",
+) -> tf.Tensor:
     """Applies an affine transform about the center. `shift` is in fractions of the width and height."""
     image_size = tf.cast(tf.shape(pixels)[1::-1], tf.float32)
     linear, center = tf.convert_to_tensor(matrix, tf.float32), (image_size - 1) / 2
@@ -23,13 +28,15 @@ def _warp_image(pixels: tf.Tensor, matrix: list[list[tf.Tensor | float]], shift:
         transforms=transform[None],
         output_shape=pixels.shape[:2],
         fill_value=128.0,
+        fill_mode=fill_mode,
         interpolation="BILINEAR",
     )[0]
 
 
-def _rotate_image(pixels: tf.Tensor, level: tf.Tensor) -> tf.Tensor:
-    cos, sin = tf.cos(level * math.pi / 6), tf.sin(level * math.pi / 6)
-    return _warp_image(pixels, [[cos, -sin], [sin, cos]], [0.0, 0.0])
+def rotate_image(pixels: tf.Tensor, radians: tf.Tensor, fill_mode: str) -> tf.Tensor:
+    """Rotates float `pixels` [H, W, C] about the center. "CONSTANT" fills the corners with gray."""
+    cos, sin = tf.cos(radians), tf.sin(radians)
+    return _warp_image(pixels, [[cos, -sin], [sin, cos]], [0.0, 0.0], fill_mode)
 
 
 def _stretch_contrast(pixels: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
@@ -59,7 +66,7 @@ _OPERATIONS: tuple[Operation, ...] = (
     _stretch_contrast,
     _equalize_histogram,
     _posterize_image,
-    _rotate_image,
+    lambda pixels, level: rotate_image(pixels, level * math.pi / 6, "CONSTANT"),
     lambda pixels, level: tf.where(pixels > 255 * (1 - tf.abs(level)), 255 - pixels, pixels),
     _make_enhancement(tf.zeros_like),
     _make_enhancement(convert_to_gray),

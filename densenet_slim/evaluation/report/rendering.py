@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from densenet_slim.checkpoints import storage
+from densenet_slim.checkpoints import example_sheet, storage
 from densenet_slim.evaluation.examples import Examples
 from densenet_slim.evaluation.report import curves
 from densenet_slim.inference import grad_cam
@@ -40,6 +40,7 @@ def render_report(
     classes = [row for row in results["classes"] if row["support"] or row.get("predicted") or row.get("negatives")]
     metric = (results["run_settings"] or {}).get("selection_metric", "loss")
     history = {"": read_history(predictor.source)} if results["step"] else {}
+    sheet = example_sheet.read_sheet(_get_train_dir(predictor.source)) if results["step"] else None
     return render_template(
         "report.html",
         image_size=format_image_size(predictor.card.transform.size),
@@ -48,10 +49,15 @@ def render_report(
         titles=titles,
         sections=task.create_sections(scores, results),
         curves=curves.plot_curves(history, [next(iter(task.selection_metrics)), metric], results["step"]),
+        sheet=base64.b64encode(sheet).decode() if sheet else None,
         classes=sorted(classes, key=lambda row: (row.get("f1") is None, row.get("f1") or 0, -row["support"])),
         has_heat_maps=grad_cam.is_available(predictor),
         mistakes=list(_describe_mistakes(scores, examples, predictor, member_mask)),
     )
+
+
+def _get_train_dir(prefix: str) -> str:
+    return os.path.dirname(prefix).removesuffix(os.sep + storage.BEST_DIRECTORY)
 
 
 def read_history(prefix: str) -> list[dict[str, Any]]:
@@ -59,7 +65,7 @@ def read_history(prefix: str) -> list[dict[str, Any]]:
 
     Where a resumed run repeated a step, the later values take precedence.
     """
-    path = os.path.join(os.path.dirname(prefix).removesuffix(os.sep + storage.BEST_DIRECTORY), "metrics.jsonl")
+    path = os.path.join(_get_train_dir(prefix), "metrics.jsonl")
     rows: dict[int, dict[str, Any]] = collections.defaultdict(dict)
     for line in files.read_bytes(path).splitlines() if tf.io.gfile.exists(path) else ():
         try:

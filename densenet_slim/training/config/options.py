@@ -127,6 +127,10 @@ class TrainOptions(ComputeSettings, DatasetOptions):
 
     augment: bool | None = _override(True, "--noaugment trains on the images as they are.")
     flip: bool | None = _override(True, "--noflip never mirrors an image.")
+    vertical_flip: bool | None = _override(False, "Also turn images upside down.")
+    rotation_degrees: float | None = _override(0.0, "Rotate by up to this angle; 180 for any.", 0, 180)
+    color_jitter: float | None = _override(None, "Vary brightness, contrast and saturation by this fraction.", 0, 1)
+    min_crop_area: float | None = _override(None, "The smallest random crop, as a fraction; 1 for none.", 0.01, 1)
     mixup: bool | None = _override(False, "Blend pairs of images.")
     cutmix: bool | None = _override(False, "Paste a square of one image into another.")
     rand_augment: float | None = _override(0.0, "RandAugment's magnitude; 9 is usual.", 0, 10)

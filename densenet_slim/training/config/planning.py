@@ -33,6 +33,7 @@ from densenet_slim.utils import outputs
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.image_size import ImageSize, to_shape
 
+_MIN_SELECTION_EXAMPLES = 30
 SMALL_SIDE = 64
 SMALL_MODEL = "densenet_bc_40_24"
 
@@ -83,6 +84,15 @@ class TrainingPlan:
         """An integer, or infinity for an endless run."""
         limits = self.total_steps, self.options.max_number_of_steps
         return min((limit for limit in limits if limit is not None), default=math.inf)
+
+    @property
+    def selects_on_validation(self) -> bool:
+        """Whether best/ follows `selection_metric`. Otherwise it is the latest validated checkpoint.
+
+        From a fitted classifier on, checkpoints differ by less than a few validation images can measure.
+        """
+        is_requested = self.options.selection_metric or self.options.early_stopping_patience
+        return bool(is_requested) or not self.recipe.fit_head or len(self.validation or ()) >= _MIN_SELECTION_EXAMPLES
 
     @functools.cached_property
     def class_weights(self) -> np.ndarray | None:

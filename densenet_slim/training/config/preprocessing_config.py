@@ -102,8 +102,15 @@ def adjust_augmentation(
         augmentation = Augmentation()
     elif recipe.name == "fast" and epochs > 12:
         augmentation = dataclasses.replace(augmentation, erase=min(0.4, epochs / 60))
+    if (jitter := recipe.color_jitter) is not None:
+        colors = {"brightness": jitter, "contrast": jitter, "saturation": jitter, "brightness_shift": 0, "lighting": 0}
+        augmentation = dataclasses.replace(augmentation, **colors)
+    if recipe.min_crop_area is not None:
+        augmentation = dataclasses.replace(augmentation, min_area=recipe.min_crop_area, short_sides=None, shift=0)
     return dataclasses.replace(
         augmentation,
+        vertical_flip=recipe.vertical_flip,
+        rotation_degrees=recipe.rotation_degrees,
         flip=augmentation.flip and recipe.flip and records.first_split.flip,
         mixup=recipe.mixup,
         cutmix=recipe.cutmix,

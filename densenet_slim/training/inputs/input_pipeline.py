@@ -8,12 +8,14 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from densenet_slim.training.inputs.examples import Examples
 from densenet_slim.transforms import augmentation, batch_augmentation, cropping
 from densenet_slim.transforms.augmentation import Augmentation
-from densenet_slim.transforms.rand_augment import apply_rand_augment
+from densenet_slim.transforms.rand_augment import apply_rand_augment, rotate_image
+from densenet_slim.transforms.resizing import round_to_uint8
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import hardware, tf_data_options
 from densenet_slim.utils.image_size import ImageSize, to_shape
@@ -45,7 +47,7 @@ class InputPipeline:
         fits = (
             records.is_cached and records.example_count * math.prod(records.image_size or ()) * 3 <= _MAX_RESIDENT_BYTES
         )
-        return self.allows_resident_images and fits and not self.augmentation.rand_augment
+        return self.allows_resident_images and fits and not self.augmentation.needs_host
 
     @property
     def resident_spec(self) -> tf.TensorSpec | None:
@@ -79,9 +81,9 @@ class InputPipeline:
         else:
             encoded = records.read_encoded(selections.map(lambda selection: selection["indices"]).unbatch())
             images = tf.data.Dataset.zip(selections.unbatch(), encoded).map(self._decode, hardware.get_cpu_count())
-        if self.augmentation.rand_augment:
-            images = images.map(self._apply_rand_augment, hardware.get_cpu_count())
-        if self.augmentation.rand_augment or not records.is_cached:
+        if self.augmentation.needs_host:
+            images = images.map(self._augment_image, hardware.get_cpu_count())
+        if self.augmentation.needs_host or not records.is_cached:
             batches = images.batch(context.get_per_replica_batch_size(self.global_batch), drop_remainder=True)
         prefetch_count = (8 if self.is_compiled else 2) * context.num_replicas_in_sync // context.num_input_pipelines
         return batches.prefetch(prefetch_count).with_options(tf_data_options.make_private_threadpool_options())
@@ -127,9 +129,26 @@ class InputPipeline:
         return selection | {"images": image}
 
     @skip_autograph
-    def _apply_rand_augment(self, example: Batch) -> Batch:
-        policy = example["random_values"]["policy"]
-        return example | {"images": apply_rand_augment(example["images"], policy, self.augmentation.rand_augment)}
+    def _augment_image(self, example: Batch) -> Batch:
+        image, random_values = example["images"], example["random_values"]
+        if degrees := self.augmentation.rotation_degrees:
+            radians = (2 * random_values["rotation"][0] - 1) * math.radians(degrees)
+            rotated = round_to_uint8(rotate_image(tf.cast(image, tf.float32), radians, "REFLECT"))
+            image = tf.ensure_shape(rotated, image.shape)
+        if self.augmentation.rand_augment:
+            image = apply_rand_augment(image, random_values["policy"], self.augmentation.rand_augment)
+        return example | {"images": image}
+
+    def preview_batch(self, batch: Batch, count: int) -> np.ndarray:
+        """Returns the first `count` images of one replica's `batch` as the network gets them, but as uint8."""
+        with tf.device("CPU:0"):
+            batch = tf.nest.map_structure(lambda x: x[:count], batch)
+            if self._is_resident:
+                pixels = tf.gather(self.examples.records.pixels.result(), batch["indices"])
+                batch["images"] = self.transform.convert_channels(pixels)
+            images, transform = self.augment_batch(batch)[0].numpy(), self.transform
+        mean, std = ((128,), (64,)) if transform.per_image else (transform.mean, transform.std)
+        return np.clip(np.round(images * std + mean), 0, 255).astype(np.uint8)
 
     def augment_batch(self, batch: Batch, dtype: tf.DType = tf.float32) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Returns normalized images [N, H, W, C], and the partners' mixup or CutMix fractions or None."""
