@@ -17,11 +17,16 @@ from tests.helpers.data import (
     encode_image,
     make_noise,
     open_split,
-    private_cache,  # noqa: F401
     replace_keeping_size_and_mtime,
     run_convert,
     write_file,
 )
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    """Unlike `private_cache`, it shares no directory that these tests would list or clear."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

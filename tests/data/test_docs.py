@@ -4,8 +4,6 @@ import os
 import pathlib
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -21,6 +19,7 @@ from tests.helpers.data import (
     run_convert,
     write_records,
 )
+from tests.helpers.training import run_command_line
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -80,22 +79,15 @@ def test_an_invalid_entry_is_rejected(entry, birds_directory, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_scripts_train_and_evaluate_a_data_set_added_to_the_factory(birds_directory, tmp_path):
+def test_the_scripts_train_and_evaluate_a_data_set_added_to_the_factory(birds_directory, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "datasets", tmp_path / "datasets")
     for script in ("train_image_classifier.py", "eval_image_classifier.py"):
         shutil.copy(ROOT / script, tmp_path)
     with open(tmp_path / "datasets" / "dataset_factory.py", "a") as file:
         file.write(read_example("Adding a data set", "python"))
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    process = subprocess.run(
-        ["sh", "-ec", read_example("Adding a data set", "sh")],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "PATH": path},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert process.returncode == 0, process.stderr
+    monkeypatch.chdir(tmp_path)
+    for command in read_example("Adding a data set", "sh").replace("\\\n", "").splitlines():
+        run_command_line(command)
     (scores,) = tmp_path.glob("runs/birds/*/scores.csv")
     assert len(scores.read_text().splitlines()) == 1 + 7
     assert all(name in scores.with_name("classes.csv").read_text() for name in ("finch", "robin", "wren"))

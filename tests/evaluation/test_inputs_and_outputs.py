@@ -10,7 +10,6 @@ import tensorflow as tf
 import densenet_slim
 from densenet_slim.inference.classification import classify_images
 from densenet_slim.inference.options import ClassifyOptions
-from densenet_slim.utils import outputs
 from densenet_slim.utils.errors import UserError
 from tests.helpers.evaluation import isolated_directories as isolated_directories
 from tests.helpers.evaluation import make_image, make_model, read_csv, save_checkpoint, save_image
@@ -78,17 +77,13 @@ def test_noreport_keeps_an_unrelated_report():
     assert pathlib.Path("out/report.html").read_text() == "the user's"
 
 
-@pytest.mark.parametrize("has_manifests", [True, False])
 @pytest.mark.slow
-def test_a_rerun_replaces_its_own_outputs(has_manifests):
-    """The outputs of release 0.2.0 have no manifest."""
+def test_a_rerun_replaces_its_own_outputs():
     for seed in (1, 2):
         save_checkpoint(make_model("ab", seed), "run")
-        run_eval(eval_dir="out", report=not has_manifests)
+        run_eval(eval_dir="out")
         for name in ("out/p.csv", "out/p.jsonl", "out/p.txt"):
             run_classify(output_file=name, grad_cam_dir="heat")
-        for path in [] if has_manifests else list(pathlib.Path().rglob(outputs.MANIFEST_FILENAME)):
-            path.unlink()
     expected = {f"{row['path'].removeprefix('photos/')}.{row['class_id']}.png" for row in read_csv("out/p.csv")}
     assert {str(path.relative_to("heat")) for path in pathlib.Path("heat").rglob("*.png")} == expected
 

@@ -11,12 +11,13 @@ from PIL import Image
 from densenet_slim.data import factory
 from densenet_slim.data.conversion.converter import convert_dataset
 from densenet_slim.data.settings import ConvertOptions, DatasetOptions, DataSettings
+from tests.helpers.caches import create_cache
 
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
-    """Keeps a test out of the user's cache. It applies to each module that imports it."""
-    cache = tmp_path_factory.mktemp("cache")
+    """Keeps a test's data out of the user's cache. It applies to each module that imports it."""
+    cache = create_cache(tmp_path_factory.mktemp("cache"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     monkeypatch.setenv("TFDS_DATA_DIR", str(cache / "tfds"))
 

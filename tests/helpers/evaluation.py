@@ -21,6 +21,7 @@ from densenet_slim.nets import functional
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils.errors import UserError
+from tests.helpers.caches import create_cache
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent.parent
 SHARED = ROOT.parent / "shared" / "data"
@@ -30,13 +31,9 @@ NAMES = ("<b>x</b>", "=1+1", "$x^$ 猫", "_d", "e", "f", "g")
 
 
 @pytest.fixture(autouse=True)
-def isolated_directories(tmp_path, monkeypatch, pytestconfig):
-    """Keeps a test out of the user's cache and the checkout. It applies to each module that imports it."""
-    cache = tmp_path / "cache"
-    (cache / "densenet-slim").mkdir(parents=True)
-    for kind in ("kernels", "topology"):  # shared, or every command's process would compile and trace again
-        (cache / "densenet-slim" / kind).symlink_to(pytestconfig.cache.mkdir(kind))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+def isolated_directories(tmp_path, monkeypatch):
+    """Keeps a test's files out of the user's cache and the checkout. It applies to each module that imports it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(create_cache(tmp_path / "cache")))
     monkeypatch.chdir(tmp_path)
 
 

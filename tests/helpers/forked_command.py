@@ -2,13 +2,22 @@
 
 import multiprocessing
 import os
+import pathlib
 import runpy
 import signal
 import sys
 import threading
 
+_ROOT = pathlib.Path(__file__).resolve().parents[2]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.helpers.command_imports"])
+
+
+def prefer_packages_in(directory):
+    """Makes `import` load the packages in `directory`, even those that the fork server imported from the checkout."""
+    sys.path.insert(0, str(directory))
+    for name in [name for name in sys.modules if (directory / name.partition(".")[0] / "__init__.py").exists()]:
+        del sys.modules[name]
 
 
 def run_script(arguments, environment, directory, output, preexec_fn):
@@ -21,6 +30,8 @@ def run_script(arguments, environment, directory, output, preexec_fn):
         preexec_fn()
     if arguments:
         sys.argv = arguments
+        if (script_directory := pathlib.Path(arguments[0]).resolve().parent) != _ROOT:
+            prefer_packages_in(script_directory)
         runpy.run_path(arguments[0], run_name="__main__")
 
 

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import pathlib
+import shlex
 import subprocess
 import sys
 
@@ -92,6 +93,13 @@ def assert_close(actual, expected, tolerance=0.0):
 
 def list_arguments(script, flags):
     return [str(ROOT / script), *(f"--{name}={value}" for name, value in flags.items())]
+
+
+def run_command_line(line):
+    """Runs `python SCRIPT ARGUMENT...` as a forked command in the working directory, and returns its output."""
+    program, *arguments = shlex.split(line)
+    assert program == "python"
+    return wait_for_exit(ForkedCommand(arguments, dict(os.environ)))
 
 
 def fork_script(script, env=None, preexec_fn=None, **flags):

@@ -1,7 +1,6 @@
 """Prediction in a new process: what it imports, and the cached topology that lets it skip TensorFlow."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from densenet_slim.checkpoints import topology
 from densenet_slim.nets import functional
 from densenet_slim.utils import hardware
 from tests.helpers.evaluation import ROOT, load_pretrained
-from tests.helpers.export import VARIANTS, require_format
+from tests.helpers.export import VARIANTS, require_format, run_forked
 
 FIXTURE = ROOT / "tests/fixtures/main-job-v1"
 PHOTO = FIXTURE / "photos/0.png"
@@ -23,10 +22,10 @@ SLOW_PACKAGES = {"tensorflow", "numba", "ml_dtypes", "scipy", "sklearn", "matplo
 needs_kernels = pytest.mark.skipif(not hardware.has_cpu_feature("avx2"), reason="needs AVX2")
 
 
-def run_python(*arguments, cwd=ROOT, **environment):
+def run_python(*arguments):
     """Returns the process's stdout as JSON, and the packages that it imported."""
     command = [sys.executable, "-X", "importtime", *map(str, arguments)]
-    process = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-2000:]
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in process.stderr.splitlines()}
     assert "densenet_slim" in packages
@@ -76,11 +75,11 @@ def test_an_edit_of_the_network_invalidates_the_cached_topology(tmp_path):
     spec = VARIANTS["bottleneck"][0]
     kernel_name = "net/block1/layer1/x1/Conv/weights"
     assert topology.get_variable_shapes(spec, 2, 3)[kernel_name][3] == 4 * spec.growth  # also fills the cache
-    shutil.copytree(ROOT / "densenet_slim", tmp_path / "densenet_slim")
-    path = tmp_path / "densenet_slim/nets/densenet.py"
+    for name in ("densenet_slim", "nets"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    path = tmp_path / "nets/densenet.py"
     path.write_text(path.read_text().replace("4 * growth", "3 * growth"))
     program = "from densenet_slim.checkpoints.topology import *; from densenet_slim.nets.specs import *"
-    output, _ = run_python(
-        "-c", f"{program}; print(get_variable_shapes({spec!r}, 2, 3)[{kernel_name!r}][3])", cwd=tmp_path
-    )
-    assert output == 3 * spec.growth
+    script = tmp_path / "program.py"
+    script.write_text(f"{program}; print(get_variable_shapes({spec!r}, 2, 3)[{kernel_name!r}][3])")
+    assert run_forked(script).stdout == f"{3 * spec.growth}\n"

@@ -5,16 +5,13 @@ import dataclasses
 import json
 import pathlib
 import re
-import shlex
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import densenet_slim
-from tests.helpers.training import ROOT, make_images
+from tests.helpers.training import ROOT, make_images, run_command_line
 
 
 def extract_code_blocks(page, heading):
@@ -40,10 +37,11 @@ def test_backbone_example():
 
 
 @pytest.mark.slow
-def test_added_network_trains_evaluates_classifies_and_exports(tmp_path):
+def test_added_network_trains_evaluates_classifies_and_exports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     network, registration, commands = extract_code_blocks("slim.md", "Adding a network")
     for name in ("densenet_slim", "nets", "datasets", "preprocessing"):
-        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
+        shutil.copytree(ROOT / name, tmp_path / name)
     for script in ROOT.glob("*.py"):
         shutil.copy(script, tmp_path)
     (tmp_path / "nets/smallnet.py").write_text(network)
@@ -51,7 +49,7 @@ def test_added_network_trains_evaluates_classifies_and_exports(tmp_path):
         file.write(registration)
     make_images(tmp_path / "photos", counts=(40, 40, 40), side=32)
     for command in commands.splitlines():
-        subprocess.run([sys.executable, *shlex.split(command)[1:]], cwd=tmp_path, check=True)
+        run_command_line(command)
 
     assert json.loads((tmp_path / "eval/metrics.json").read_text())["accuracy"] > 0.9
     with open(tmp_path / "predictions.csv") as file:

@@ -3,7 +3,6 @@
 import csv
 import glob
 import json
-import os
 import pathlib
 import shutil
 
@@ -12,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import densenet_slim
-from densenet_slim.utils import files
+from tests.helpers.caches import create_cache
 
 FIXTURE = pathlib.Path(__file__).parent.parent / "fixtures" / "main-job-v1"
 PHOTOS = sorted(FIXTURE.glob("photos/*.png"))
@@ -73,16 +72,7 @@ RUN_FLAGS = {
 @pytest.fixture
 def released_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RUNS_FIXTURE, tmp_path / "released"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(create_cache(tmp_path)))
-
-
-def create_cache(directory):
-    """Returns a cache without conversions, which shares the compiled kernels of the user's."""
-    (directory / "cache" / "densenet-slim").mkdir(parents=True)
-    for kind in ("kernels", "topology"):
-        os.makedirs(files.get_cache_directory(kind), exist_ok=True)
-        (directory / "cache" / "densenet-slim" / kind).symlink_to(files.get_cache_directory(kind))
-    return directory / "cache"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(create_cache(tmp_path / "cache")))
 
 
 def assert_probabilities_match_release(path, key):
