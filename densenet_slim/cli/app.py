@@ -1,6 +1,7 @@
 """Runs a command as a process: parses its flags, prepares the import of TensorFlow, and prints an error as one line."""
 
 import contextlib
+import gc
 import inspect
 import json
 import os
@@ -74,6 +75,7 @@ def _run_main(command: ModuleType, paths: list[str]) -> None:
         startup.configure_command()
         command.main(options, *paths)
         sys.stdout.flush()
+        gc.freeze()  # spares the exit a collection
     except BrokenPipeError:
         raise
     except (UserError, OSError) as error:

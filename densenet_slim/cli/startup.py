@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_GC_THRESHOLD = 100_000  # allocations between collections; the default of 700 slows the imports
 _CONFIGURATION_LOCK = threading.Lock()
 _IMPORT_ENVIRONMENT = {  # read once, when the libraries are loaded
     "OMP_WAIT_POLICY": "passive",  # idle Numba threads would otherwise spin on the cores that oneDNN needs
@@ -40,6 +41,7 @@ def configure_command() -> None:
     quiet = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0"
     for name, value in _COMMAND_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    gc.set_threshold(_GC_THRESHOLD)
     warnings.filterwarnings("ignore", "`layer\\.(apply|updates)`")  # from inside tf-slim
     sys.meta_path.insert(0, _TensorFlowFinder(functools.partial(_wrap_command_import, quiet)))
 

@@ -28,10 +28,14 @@ def fold_checkpoint(checkpoint: LoadedCheckpoint) -> Graph:
     for operation in operations:
         graph[operation.name] = _create_node(operation, [graph[name] for name in operation.inputs], weights)
     norms = [operation for operation in operations if operation.kind == "batch_norm_relu"]
+    consumers = nodes.map_consumers([*graph.values()])
     for norm in norms:
-        _fold_into_producer(graph, norm.name)
+        if len(consumers[norm.inputs[0]]) == 1:
+            _fold_into_producer(graph, norm.name)
+    consumers = nodes.map_consumers([*graph.values()])
     for norm in norms:
-        _fold_into_consumer(graph, norm.name, *(weights[name] for name in norm.variables[:2]))
+        if conv := nodes.find_consumer_conv(consumers, norm.name):
+            _fold_into_consumer(graph, norm.name, conv.name, *(weights[name] for name in norm.variables[:2]))
     return tuple(graph.values())
 
 
@@ -93,25 +97,25 @@ def _create_node(operation: topology.Operation, inputs: list[Node], weights: Wei
 
 
 def _fold_into_producer(graph: dict[str, Node], name: str) -> None:
-    """Replaces the normalization `name` and the preceding convolution by one node, unless that has other consumers."""
+    """Replaces the normalization `name` and the preceding convolution by one node."""
     affine, conv = graph[name], graph[graph[name].inputs[0]]
-    has_one_consumer = len(nodes.find_consumers([*graph.values()], conv.name)) == 1
-    if isinstance(affine, Affine) and isinstance(conv, Conv) and has_one_consumer:
+    if isinstance(affine, Affine) and isinstance(conv, Conv):
         kernel, bias = _to_float32(conv.kernel * affine.scale), conv.bias * affine.scale + affine.shift
         graph[name] = replace(conv, name=name, kernel=kernel, bias=bias, relu=True)
         del graph[conv.name]
 
 
-def _fold_into_consumer(graph: dict[str, Node], name: str, gamma: np.ndarray, beta: np.ndarray) -> None:
+def _fold_into_consumer(graph: dict[str, Node], name: str, conv_name: str, gamma: np.ndarray, beta: np.ndarray) -> None:
     """Moves the scale of the normalization `name` into the next convolution: relu(g x + b) = g relu(x + b / g).
 
     A dead channel, whose contribution is below the rounding error of the convolution's sums, gets zero weights.
     """
-    affine, conv = graph[name], nodes.find_consumer_conv([*graph.values()], name)
-    if conv is None or not isinstance(affine, Affine):  # it may have been merged into its producer
+    affine, conv = graph[name], graph[conv_name]
+    if not (isinstance(affine, Affine) and isinstance(conv, Conv)):  # it may have been merged into its producer
         return
-    effect = np.abs(conv.kernel * gamma[:, None].astype(np.float64))
-    output_norm = np.median(np.sqrt(np.square(effect).sum((0, 1, 2))))
+    effect = np.abs(conv.kernel * gamma[:, None])
+    squared_norms = np.sort(np.einsum("hwio,hwio->o", effect, effect).clip(max=np.finfo(np.float32).max))
+    output_norm = np.sqrt(squared_norms[(len(squared_norms) - 1) // 2])  # `np.median` is slow to import
     dead = (effect.max((0, 1, 3)) <= _FLOAT32_EPSILON * output_norm) | (beta <= -_DEAD_DEVIATIONS * np.abs(gamma))
     if conv.side > 1:  # at the padded border, a constant channel is more than a bias
         dead &= beta <= 0
@@ -124,5 +128,7 @@ def _fold_into_consumer(graph: dict[str, Node], name: str, gamma: np.ndarray, be
 
 
 def _to_float32(values: np.ndarray) -> np.ndarray:
-    """Casts to float32, and zeroes values whose products would be denormal, which are slow on CPUs."""
-    return np.where(np.abs(values) < 1e-25, 0, values).astype(np.float32)
+    """Casts a temporary array to float32, and zeroes values whose products would be denormal, and so slow."""
+    values = values.astype(np.float32, copy=False)
+    values[np.abs(values) < 1e-25] = 0
+    return values

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 INPUT, LOGITS, PREDICTIONS = "input", "logits", "predictions"  # the tensor names of every export
+PIXELS = "pixels"  # in a serving file, the resized image, which takes the place of INPUT
 
 Shape = tuple[int, int, int]  # height, width, channels
 Pads = tuple[tuple[int, int], ...]  # (before, after) for the rows, and for the columns
@@ -107,13 +108,13 @@ def map_consumers(graph: Graph) -> dict[str, list[Node]]:
     return consumers
 
 
-def find_consumer_conv(graph: Graph, name: str) -> Conv | None:
+def find_consumer_conv(consumers: dict[str, list[Node]], name: str) -> Conv | None:
     """Returns the convolution that is the only consumer of `name`, directly or through an average pool, or None."""
-    match find_consumers(graph, name):
+    match consumers[name]:
         case [Conv() as conv]:
             return conv
         case [AveragePool() as pool]:
-            return find_consumer_conv(graph, pool.name)
+            return find_consumer_conv(consumers, pool.name)
     return None
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from densenet_slim.backends.cpu.inference import inference_compiler
+from densenet_slim.backends.cpu.inference import inference_compiler, inference_program
 from densenet_slim.backends.cpu.inference.inference_executor import CpuExecutor
 from densenet_slim.checkpoints import loading, topology
 from densenet_slim.checkpoints.importers import resolver
@@ -56,7 +56,8 @@ def open_predictor(options: PredictOptions) -> Predictor:
         return _create_ensemble(location.path, tuple(map(open_predictor, folds)))
     if _can_use_cpu_kernels(options.precision, options.backend):
         inference_compiler.prefetch_kernel(hardware.resolve_precision(options.precision, on_gpu=False))
-    return create_predictor(loading.load_checkpoint(location.path, options), options.precision, options.backend)
+    checkpoint = loading.load_checkpoint(location.path, options)
+    return create_predictor(checkpoint, options.precision, options.backend, is_cached=True)
 
 
 def _create_ensemble(path: str, members: tuple[Predictor, ...]) -> Predictor:
@@ -72,8 +73,12 @@ def _create_ensemble(path: str, members: tuple[Predictor, ...]) -> Predictor:
     return Predictor(card, path, compute_logits, None, compute_features, members)
 
 
-def create_predictor(checkpoint: LoadedCheckpoint, precision: str = "float32", backend: str = "auto") -> Predictor:
+def create_predictor(
+    checkpoint: LoadedCheckpoint, precision: str = "float32", backend: str = "auto", is_cached: bool = False
+) -> Predictor:
     """Runs `checkpoint` on `backend`: by default on a GPU if there is one, or else in the CPU kernels if they can.
+
+    With `is_cached`, the CPU kernels' program is kept in the user's cache, for weights that later processes will load.
 
     Raises:
         UserError: If `backend` does not support the hardware, the network or `precision`.
@@ -81,7 +86,10 @@ def create_predictor(checkpoint: LoadedCheckpoint, precision: str = "float32", b
     on_gpu, is_densenet = _uses_gpu(backend), isinstance(checkpoint.card.spec, DenseNetSpec)
     precision = hardware.resolve_precision(precision, on_gpu)
     if _can_use_cpu_kernels(precision, backend) and topology.is_foldable(checkpoint.card.spec):
-        executor = CpuExecutor(folding.fold_checkpoint(checkpoint), precision)
+        network = (
+            inference_program.load_program(checkpoint, precision) if is_cached else folding.fold_checkpoint(checkpoint)
+        )
+        executor = CpuExecutor(network, precision)
         functions: tuple[BatchFunction, BatchFunction] = executor.logits, executor.features
     elif backend == "cpu":
         raise UserError("--backend=cpu needs a DenseNet, and float32 with AVX2 or bfloat16 with AVX-512 BF16")
@@ -90,7 +98,9 @@ def create_predictor(checkpoint: LoadedCheckpoint, precision: str = "float32", b
     else:
         from densenet_slim.inference import tensorflow_functions
 
+        guard = runtimes.create_fork_guard(runtimes.TENSORFLOW)
         functions = tensorflow_functions.build_checkpoint_functions(checkpoint, precision, backend, on_gpu)
+        functions = guard(functions[0]), guard(functions[1])
     shape = checkpoint.card.transform.input_shape
     compute_logits, compute_features = (_with_shape_check(shape, function) for function in functions)
     return Predictor(checkpoint.card, checkpoint.source, compute_logits, checkpoint, compute_features)

@@ -2,13 +2,12 @@
 
 import collections
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from tqdm import tqdm
+from densenet_slim.utils import hardware
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,6 +17,8 @@ MAX_THREADS = 16
 
 def print_message(message: str) -> None:
     """Writes one line to stderr without corrupting an active progress bar."""
+    from tqdm import tqdm  # slow to import
+
     tqdm.write(message, file=sys.stderr)
 
 
@@ -28,13 +29,17 @@ def format_truncated_list(names: Sequence[str], limit: int = 5) -> str:
 
 def show_progress(items: Iterable[Item], total: int, title: str, unit: str = "image") -> Iterable[Item]:
     """Wraps `items` in a progress bar that updates every 0.2 s on a terminal, and every 30 s otherwise."""
+    if total <= 1:
+        return items
+    from tqdm import tqdm
+
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(items, title, total, leave=False, unit=unit, mininterval=interval, maxinterval=60, delay=interval)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], chunk: int = 1) -> Iterator[Result]:
     """An ordered `map` on threads, in tasks of `chunk` items, with at most one pending task per thread plus one."""
-    thread_count = min(os.cpu_count() or 1, MAX_THREADS)
+    thread_count = min(hardware.get_cpu_count(), MAX_THREADS)
     remaining = iter(items)
     pending: collections.deque[Future[list[Result]]] = collections.deque()
     pool = ThreadPoolExecutor(thread_count)

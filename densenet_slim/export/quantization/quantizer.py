@@ -74,7 +74,7 @@ def _quantize_node(
         output_range = _compute_range(reference, relu=not x.origin.any())
         return _quantize_depthwise(node, x, reference, output_range, x.unit / 4, x.origin, max_weight)
     assert isinstance(node, nodes.Affine)
-    consumer = nodes.find_consumer_conv(graph, node.name)
+    consumer = nodes.find_consumer_conv(nodes.map_consumers(graph), node.name)
     if not consumer or consumer.side > 1 or node.scales:
         scale, shift = node.scale * x.unit, node.scale * x.origin + node.shift
         span = np.maximum(shift + np.maximum(scale * MAX_LEVEL, 0), np.abs(scale) + 1e-9)  # the largest output

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import llvmlite
 from llvmlite import binding
@@ -24,7 +25,12 @@ _FEATURES = {"float32": "avx2", "bfloat16": "avx512bf16"}
 _LOAD_LOCK = threading.Lock()
 _object_code: dict[str, bytes] = {}  # by precision
 
-Kernel = Callable[..., None]  # takes the job count, and the address of each array of `inference_kernels.run_jobs`
+
+class Kernels(NamedTuple):
+    """The compiled functions. They take an array as its address, and release the GIL."""
+
+    run_jobs: Callable[..., int]
+    resample_columns: Callable[..., int]
 
 
 def supports_precision(precision: str) -> bool:
@@ -33,20 +39,22 @@ def supports_precision(precision: str) -> bool:
 
 
 def prefetch_kernel(precision: str) -> None:
-    """Starts to read or compile the object file of `load_kernel(precision)` in the background."""
+    """Starts to read or compile the object file of `load_kernels(precision)` in the background."""
     # The thread does not call LLVM, so that the process can exit while it runs.
     threading.Thread(target=_load_object_code, args=[precision, describe_target()], daemon=True).start()
 
 
 @functools.cache
-def load_kernel(precision: str) -> Kernel:
-    """Returns the kernel for `precision`. A call of it releases the GIL."""
+def load_kernels(precision: str) -> Kernels:
+    """Returns the kernels for `precision`."""
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), create_target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(_load_object_code(precision, describe_target())))
     engine.finalize_object()
-    kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 6)(engine.get_function_address("run_jobs"))
+    prototypes = (ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count) for count in (9, 11))
+    addresses = map(engine.get_function_address, Kernels._fields)
+    kernels = Kernels(*(prototype(address) for prototype, address in zip(prototypes, addresses, strict=True)))
     engine.detach()  # the code stays mapped until the process ends
-    return kernel
+    return kernels
 
 
 def _load_object_code(precision: str, target: list[str]) -> bytes:

@@ -1,20 +1,26 @@
-"""The folded network on an x86 processor. Each thread runs whole images, which keeps its data in the cache."""
+"""The folded network on an x86 processor.
+
+A thread runs whole images, which keeps its data in the cache. Idle threads join the last images of a batch.
+"""
 
 import concurrent.futures
 import functools
 import math
 import os
 import threading
+import time
 from collections.abc import Callable
 
 import numpy as np
 
-from densenet_slim.backends.cpu.inference import inference_compiler, inference_program
-from densenet_slim.backends.cpu.inference.inference_jobs import SPARSE_ROWS
+from densenet_slim.backends.cpu.inference import inference_compiler, inference_jobs, inference_program
+from densenet_slim.backends.cpu.inference.inference_jobs import FINISHED, RESAMPLED_ROWS, SPARSE_ROWS
+from densenet_slim.backends.cpu.inference.inference_program import Program
 from densenet_slim.graph import nodes
 from densenet_slim.utils import dtypes, hardware
 
-_CHUNK_PIXELS = 4096  # smaller images are run several at a time, up to this many pixels
+_MAX_THREADS_PER_CHUNK = 16  # most passes have too few rows for more
+_RETRY_SECONDS = 1e-4
 
 
 @functools.cache
@@ -23,33 +29,40 @@ def _get_thread_pool(process_id: int) -> concurrent.futures.Executor:
     return concurrent.futures.ThreadPoolExecutor(hardware.get_cpu_count(), "network")
 
 
+def resample_columns(precision: str, image: np.ndarray, indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A compiled `array_resizing.resample_columns`, from the kernels of `precision`."""
+    height, width, channel_count = image.shape
+    image = image if image[0].flags.c_contiguous else np.ascontiguousarray(image)
+    scratch = np.zeros((width, RESAMPLED_ROWS, channel_count), np.float32)
+    output = np.empty((indices.shape[1], height + -height % RESAMPLED_ROWS, channel_count), np.uint8)
+    arrays = image, np.ascontiguousarray(indices, np.int64), np.ascontiguousarray(weights, np.float32), scratch, output
+    kernel = inference_compiler.load_kernels(precision).resample_columns
+    kernel(*image.shape, image.strides[0], *indices.shape, *(array.ctypes.data for array in arrays))
+    return output[:, :height]
+
+
 class CpuExecutor:
     """Runs a folded graph in float32 or bfloat16. It is thread-safe, and no result depends on the batch."""
 
-    def __init__(self, network: nodes.Graph, precision: str) -> None:
-        first_conv = next(index for index, node in enumerate(network) if isinstance(node, nodes.Conv))
-        self._normalization_nodes, classifier = network[1:first_conv], network[-1]
-        assert isinstance(classifier, nodes.Conv)
-        self._class_weights, self._class_biases = np.ascontiguousarray(classifier.kernel[0, 0].T), classifier.bias
-        body = network[first_conv - 1 : -2]
-        self._dtype = dtypes.get_dtype(precision)
-        self._feature_shape = body[-1].shape
-        self._chunk_size = max(_CHUNK_PIXELS // math.prod(network[0].shape[:2]), 1)
-        self._program = inference_program.Program(body, self._chunk_size, self._dtype)
-        self._run_jobs = inference_compiler.load_kernel(precision)
-        self._thread_state = threading.local()
+    def __init__(self, network: nodes.Graph | Program, precision: str) -> None:
+        program = network if isinstance(network, Program) else inference_program.compile_program(network, precision)
+        self._program, self._list_jobs = program, functools.cache(program.list_jobs)
+        self._dtype, self._chunk_size = dtypes.get_dtype(precision), program.input.image_count
+        self._run_jobs = inference_compiler.load_kernels(precision).run_jobs
+        self._cpu_count, self._thread_state = hardware.get_cpu_count(), threading.local()
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
         """Returns float32 [N, classes] for `pixels` of [N, height, width, channels]."""
-        return self._run_batch(pixels, self._class_biases.shape, self._classify_features)
+        return self._run_batch(pixels, self._program.class_biases.shape, self._classify_features)
 
     def features(self, pixels: np.ndarray) -> np.ndarray:
         """Returns the last feature maps, float32 [N, rows, columns, channels]."""
-        return self._run_batch(pixels, self._feature_shape, np.asarray)
+        region = self._program.output
+        return self._run_batch(pixels, (region.height, region.width, region.channel_count), np.asarray)
 
     def _classify_features(self, maps: np.ndarray) -> np.ndarray:
         """Uses einsum, because the threads of a BLAS product would compete with the other images."""
-        return np.einsum("nc,kc->nk", maps.mean((1, 2)), self._class_weights) + self._class_biases
+        return np.einsum("nc,kc->nk", maps.mean((1, 2)), self._program.class_weights) + self._program.class_biases
 
     def _run_batch(
         self, pixels: np.ndarray, shape: tuple[int, ...], head: Callable[[np.ndarray], np.ndarray]
@@ -59,32 +72,48 @@ class CpuExecutor:
 
         def run_chunk(start: int) -> None:
             chunk = slice(start, start + self._chunk_size)
-            results[chunk] = head(self._compute_features(pixels[chunk]))
+            remaining_chunk_count = math.ceil((len(pixels) - start) / self._chunk_size)
+            thread_count = min(max(self._cpu_count // remaining_chunk_count, 1), _MAX_THREADS_PER_CHUNK)
+            results[chunk] = head(self._compute_features(pixels[chunk], thread_count))
 
         list(_get_thread_pool(os.getpid()).map(run_chunk, range(0, len(pixels), self._chunk_size)))
         return results
 
-    def _compute_features(self, pixels: np.ndarray) -> np.ndarray:
+    def _compute_features(self, pixels: np.ndarray, thread_count: int) -> np.ndarray:
+        """Runs on a thread of the pool. The other threads join only when the pool has no earlier work for them."""
         program, state = self._program, self._thread_state
         if not hasattr(state, "memory"):
             state.memory = inference_program.allocate_aligned(program.memory_size, self._dtype)
-            state.sums = inference_program.allocate_aligned(program.sums_size, np.float32)
         program.input.get_view(state.memory)[: len(pixels)] = self._normalize_pixels(pixels)
-        rows = np.empty(SPARSE_ROWS, np.int64)
-        arrays = program.jobs, program.tables, program.constants, state.memory, rows, state.sums
-        self._run_jobs(len(program.jobs), *(array.ctypes.data for array in arrays))
+        arguments = self._list_jobs(len(pixels), thread_count), state.memory, np.zeros(FINISHED + 1, np.int64)
+        for _ in range(thread_count - 1):
+            _get_thread_pool(os.getpid()).submit(self._execute_jobs, *arguments)
+        self._execute_jobs(*arguments)
         return program.output.get_view(state.memory)[: len(pixels)].astype(np.float32)
 
+    def _execute_jobs(self, jobs: np.ndarray, memory: np.ndarray, counters: np.ndarray) -> None:
+        program, state = self._program, self._thread_state
+        if not hasattr(state, "buffers"):
+            state.buffers = (
+                inference_program.allocate_aligned(
+                    inference_jobs.get_scratch_size(program.max_channel_count), self._dtype
+                ),
+                np.empty(SPARSE_ROWS, np.int64),
+                inference_program.allocate_aligned(inference_jobs.get_sums_size(program.max_channel_count), np.float32),
+            )
+        arrays = jobs, program.tables, program.constants, memory, counters, *state.buffers
+        while not self._run_jobs(len(jobs), *(array.ctypes.data for array in arrays)):
+            time.sleep(_RETRY_SECONDS)
+
     def _normalize_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        x = pixels.astype(np.float32)
-        for node in self._normalization_nodes:
-            if isinstance(node, nodes.Affine):  # by whole rows: broadcasting over three channels is slow
-                rows = x.reshape(-1, x[0, 0].size)
-                rows *= np.tile(node.scale, x.shape[2])
-                rows += np.tile(node.shift, x.shape[2])
-            elif isinstance(node, nodes.Standardize):
-                x -= x.mean((1, 2, 3), keepdims=True)
-                x /= np.sqrt(np.maximum(np.square(x).mean((1, 2, 3), keepdims=True), node.min_variance))
-            else:  # a Concat of gray to RGB
-                x = x.repeat(len(node.inputs), 3)
-        return x
+        x, program = pixels.astype(np.float32), self._program
+        if program.min_variance is not None:
+            x -= x.mean((1, 2, 3), keepdims=True)
+            return x / np.sqrt(np.maximum(np.square(x).mean((1, 2, 3), keepdims=True), program.min_variance))
+        if x.shape[3] < program.input.channel_count:  # gray to RGB
+            x = x.repeat(program.input.channel_count, 3)
+        scale, shift = np.tile(program.affine, x.shape[2])
+        rows = x.reshape(-1, len(scale))  # broadcasting over three channels is slow
+        rows *= scale
+        rows += shift
+        return rows.reshape(x.shape)

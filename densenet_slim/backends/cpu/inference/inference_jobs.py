@@ -13,9 +13,12 @@ MAX_POINTS, TILE_SIZE = len(winograd_matrices.F4_INPUT) ** 2, ROWS * COLUMNS
 SPARSE_SIDE = 64  # a SPARSE job's weights are square panels, each of which fills half of the L1 cache
 SPARSE_ROWS = 98  # the pixels that it multiplies by one panel; a divisor of the pixel counts of a 224-pixel image
 
+RESAMPLED_ROWS = 16  # the image rows that `resample_columns` filters at a time: one vector for each channel
+STARTED, FINISHED = 0, 8  # indices in `counters`, a cache line apart
+
 
 class Job(NamedTuple):
-    """One pass over memory. Kernels receive it as a row of int64."""
+    """One pass over memory, or a range of its rows. Kernels receive it as a row of int64."""
 
     kind: int
     row_count: int  # output pixels; for Winograd, tiles of output pixels
@@ -31,10 +34,11 @@ class Job(NamedTuple):
     bias: int = 0  # index in `constants`
     relu: bool = False
     row_stride: int = 0  # between image rows of the input
+    prerequisite_count: int = 0  # the number of jobs, from the first, that must finish before this one starts
 
 
 def get_scratch_size(channel_count: int) -> int:
-    """Returns how many values at the start of `memory` a job with `channel_count` input channels may overwrite."""
+    """Returns how many values of `scratch` a job with `channel_count` input channels may overwrite."""
     return MAX_POINTS * (ROWS + 1) * (channel_count // COLUMNS + 2) * COLUMNS
 
 

@@ -1,6 +1,6 @@
-"""Runs the jobs of an `inference_program.Program` on one core, in one call that releases the GIL.
+"""Runs the jobs of an `inference_program.Program`, in one call from each participating thread, without the GIL.
 
-`memory` holds every tensor, as float32 or as bfloat16 in uint16, and starts with scratch space. A job addresses its
+`memory` holds every tensor, as float32 or as bfloat16 in uint16, and the threads share it. A job addresses its
 pixels through tables of offsets, so padding, strides and concatenation move no data. Loads take whole vectors, past a
 pixel's last channel if necessary: those lanes are multiplied by zero weights, or are not stored.
 """
@@ -8,6 +8,7 @@ pixel's last channel if necessary: those lanes are multiplied by zero weights, o
 from typing import Any, TypeAlias
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from densenet_slim.backends.cpu import jit, matrix, simd, sparse, winograd
@@ -15,22 +16,40 @@ from densenet_slim.backends.cpu.inference.inference_jobs import (
     AVERAGE_POOL,
     COLUMNS,
     CONVOLUTION,
+    FINISHED,
     HAS_AVX512,
     MAX_POOL,
     ROWS,
     SPARSE,
     SPARSE_ROWS,
     SPARSE_SIDE,
+    STARTED,
     TILE_SIZE,
     WINOGRAD_2,
     WINOGRAD_4,
 )
 from densenet_slim.backends.cpu.jit import compile_inline
-from densenet_slim.backends.cpu.simd import LANES, load, store_partial, where_positive
+from densenet_slim.backends.cpu.simd import INT64, LANES, load, store_partial, where_positive
 from densenet_slim.backends.cpu.winograd_matrices import F2_INPUT, F2_OUTPUT, F4_INPUT, F4_OUTPUT
 
 Pointer: TypeAlias = Any  # to the first element of an array
 
+_MAX_SPIN_COUNT = 1 << 13  # 0.2 to 0.4 ms. After a longer wait, the awaited thread has probably been preempted
+
+_load_counter = simd.define_intrinsic(
+    lambda builder, counters, index: builder.load_atomic(builder.gep(counters, [index]), "acquire", 8), types.int64
+)
+_increment_counter = simd.define_intrinsic(
+    lambda builder, counters, index: builder.atomic_rmw("add", builder.gep(counters, [index]), INT64(1), "release"),
+    types.int64,
+)
+_compare_and_swap = simd.define_intrinsic(
+    lambda builder, counters, index, expected, value: builder.extract_value(
+        builder.cmpxchg(builder.gep(counters, [index]), expected, value, "acquire"), 1
+    ),
+    types.boolean,
+)
+_pause = simd.define_intrinsic(lambda builder: simd.emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType()) and None)
 _advance_pointer = simd.define_intrinsic(
     lambda builder, pointer, count: builder.gep(pointer, [count]), types.CPointer(types.int64)
 )
@@ -47,20 +66,22 @@ def _apply_affine_relu(x: Any, job: Any, constants: Pointer, c: int) -> Any:
 
 
 @compile_inline
-def _prepare_rows(job: Any, constants: Pointer, memory: Pointer, rows: Pointer, stride: int, point_stride: int) -> None:
-    """Transforms or normalizes the input at `rows` into scratch space, which stays in L1, and points `rows` there."""
+def _prepare_rows(
+    job: Any, constants: Pointer, memory: Pointer, scratch: Pointer, rows: Pointer, stride: int, point_stride: int
+) -> None:
+    """Transforms or normalizes the input at `rows` into `scratch`, and points `rows` there."""
     prefetch_distance = ROWS * (rows[1] - rows[0])
     for r in range(ROWS):
         offset, rows[r] = rows[r], r * stride
         for c in range(0, job.input_width, LANES):
             source = memory, offset + c, job.row_stride, job.input_width
             if job.kind == WINOGRAD_2:
-                _transform_input_2(source, (memory, r * stride + c, point_stride))
+                _transform_input_2(source, (scratch, r * stride + c, point_stride))
             elif job.kind == WINOGRAD_4:
-                _transform_input_4(source, (memory, r * stride + c, point_stride))
+                _transform_input_4(source, (scratch, r * stride + c, point_stride))
             else:
                 simd.prefetch(memory, offset + c + prefetch_distance)
-                simd.store(memory, r * stride + c, _apply_affine_relu(load(memory, offset + c), job, constants, c))
+                simd.store(scratch, r * stride + c, _apply_affine_relu(load(memory, offset + c), job, constants, c))
 
 
 @compile_inline
@@ -82,21 +103,22 @@ def _store_row(job: Any, tables: Pointer, constants: Pointer, memory: Pointer, s
 
 @compile_inline
 def _run_convolution(
-    job: Any, tables: Pointer, constants: Pointer, memory: Pointer, rows: Pointer, sums: Pointer
+    job: Any, tables: Pointer, constants: Pointer, memory: Pointer, scratch: Pointer, rows: Pointer, sums: Pointer
 ) -> None:
     """Computes ROWS rows by COLUMNS output channels at a time, with one matrix product for each Winograd point."""
     point_count = 36 if job.kind == WINOGRAD_4 else 16 if job.kind == WINOGRAD_2 else 1
     stride = jit.round_up(job.input_width + 1, COLUMNS)
     point_stride, taps = ROWS * stride + COLUMNS, _advance_pointer(tables, job.taps)
+    is_prepared = job.kind != CONVOLUTION or job.coefficients >= 0
     for first_row in range(0, job.row_count, ROWS):
         for r in range(ROWS):
             rows[r] = tables[job.input_offsets + min(first_row + r, job.row_count - 1)]
-        if job.kind != CONVOLUTION or job.coefficients >= 0:
-            _prepare_rows(job, constants, memory, rows, stride, point_stride)
+        if is_prepared:
+            _prepare_rows(job, constants, memory, scratch, rows, stride, point_stride)
         for panel in range(0, job.output_width, COLUMNS):
             panel_width = min(job.output_width - panel, COLUMNS)
             for p in range(point_count):
-                a = memory, p * point_stride, rows, taps
+                a = scratch if is_prepared else memory, p * point_stride, rows, taps
                 weights = job.weights + (panel * point_count + p * COLUMNS) * job.depth
                 if HAS_AVX512 and panel_width > LANES:
                     _multiply_wide(a, (constants, weights, COLUMNS), (sums, p * TILE_SIZE, COLUMNS), job.depth, False)
@@ -161,13 +183,36 @@ def _run_pool(job: Any, tables: Pointer, constants: Pointer, memory: Pointer) ->
 
 
 def run_jobs(
-    job_count: int, jobs: Pointer, tables: Pointer, constants: Pointer, memory: Pointer, rows: Pointer, sums: Pointer
-) -> None:
-    """Runs `jobs` in order. `rows` (SPARSE_ROWS of int64) and `sums` (float32) are scratch arrays."""
-    for index in range(job_count):
-        if jobs[index].kind <= WINOGRAD_4:
-            _run_convolution(jobs[index], tables, constants, memory, rows, sums)
-        elif jobs[index].kind == SPARSE:
-            _run_sparse_convolution(jobs[index], tables, constants, memory, rows, sums)
-        else:
-            _run_pool(jobs[index], tables, constants, memory)
+    job_count: int,
+    jobs: Pointer,
+    tables: Pointer,
+    constants: Pointer,
+    memory: Pointer,
+    counters: Pointer,
+    scratch: Pointer,
+    rows: Pointer,
+    sums: Pointer,
+) -> int:
+    """Claims and runs `jobs` until all have finished, and returns 1. Returns 0 if the caller should sleep and retry.
+
+    A waiting thread has claimed no job, so any number of threads can join or stall. They share `counters`, which start
+    at zero. `scratch`, `rows` (SPARSE_ROWS of int64) and `sums` (float32) belong to the calling thread.
+    """
+    spin_count = 0
+    while spin_count < _MAX_SPIN_COUNT:
+        index, finished_count = _load_counter(counters, STARTED), _load_counter(counters, FINISHED)
+        if finished_count == job_count:
+            return 1
+        if index == job_count or finished_count < jobs[index].prerequisite_count:
+            spin_count += 1
+            _pause()
+        elif _compare_and_swap(counters, STARTED, index, index + 1):
+            if jobs[index].kind <= WINOGRAD_4:
+                _run_convolution(jobs[index], tables, constants, memory, scratch, rows, sums)
+            elif jobs[index].kind == SPARSE:
+                _run_sparse_convolution(jobs[index], tables, constants, memory, rows, sums)
+            else:
+                _run_pool(jobs[index], tables, constants, memory)
+            _increment_counter(counters, FINISHED)
+            spin_count = 0
+    return 0

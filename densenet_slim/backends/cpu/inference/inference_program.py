@@ -5,11 +5,14 @@ convolution or pool. Input channels whose weights are all zero are omitted from 
 """
 
 import dataclasses
+import json
 import math
+import pathlib
 from typing import Any
 
 import numpy as np
 
+from densenet_slim.backends.cpu import winograd_matrices
 from densenet_slim.backends.cpu.inference import inference_jobs
 from densenet_slim.backends.cpu.inference.inference_jobs import (
     AVERAGE_POOL,
@@ -17,18 +20,28 @@ from densenet_slim.backends.cpu.inference.inference_jobs import (
     CONVOLUTION,
     HAS_AVX512,
     MAX_POOL,
+    ROWS,
     SPARSE,
+    SPARSE_ROWS,
     SPARSE_SIDE,
     WINOGRAD_2,
     WINOGRAD_4,
     Job,
 )
 from densenet_slim.backends.cpu.winograd_matrices import F2_KERNEL, F4_KERNEL
-from densenet_slim.graph import nodes
+from densenet_slim.checkpoints import topology
+from densenet_slim.checkpoints.model_card import LoadedCheckpoint
+from densenet_slim.graph import folding, nodes
+from densenet_slim.nets.specs import DenseNetSpec
+from densenet_slim.utils import dtypes
+from densenet_slim.utils.cache import Cache
 
 _WINOGRAD_VARIANTS = {2: (WINOGRAD_2, F2_KERNEL), 4: (WINOGRAD_4, F4_KERNEL)}  # by the side of an output tile
 _MIN_SPARSE_WIDTH = SPARSE_SIDE  # with fewer output channels, the padding of a panel cancels the gain
 _MIN_WINOGRAD_4_SIDE = 24  # smaller maps have too few tiles to repay the loading of 36 matrices
+_CHUNK_PIXELS = 4096  # smaller images are run several at a time, up to this many pixels
+_CACHE = Cache("programs", 1 << 30)
+_JOBS_PER_THREAD = 8  # for each pass, so that threads of unequal speed finish together
 
 
 def allocate_aligned(size: int, dtype: Any) -> np.ndarray:
@@ -106,29 +119,117 @@ def _uses_sparse_product(conv: nodes.Conv, dtype: np.dtype) -> bool:
     return dtype == np.float32 and not HAS_AVX512 and conv.shape[2] >= _MIN_SPARSE_WIDTH
 
 
-class Program:
-    """The arguments of `inference_kernels.run_jobs`, and the layout of its `memory`.
+def _split_job(job: Job, thread_count: int) -> list[Job]:
+    if job.kind == SPARSE:  # each part reads all the weights
+        step = math.ceil(job.row_count / (thread_count * math.ceil(job.row_count / (thread_count * SPARSE_ROWS))))
+    else:
+        step = ROWS * math.ceil(job.row_count / (ROWS * thread_count * _JOBS_PER_THREAD))
+    inputs_per_row = job.depth if job.kind in (AVERAGE_POOL, MAX_POOL) else 1
+    outputs_per_row = {WINOGRAD_2: 4, WINOGRAD_4: 16}.get(job.kind, 1)
+    return [
+        job._replace(
+            row_count=min(step, job.row_count - row),
+            input_offsets=job.input_offsets + row * inputs_per_row,
+            output_offsets=job.output_offsets + row * outputs_per_row,
+        )
+        for row in range(0, job.row_count, step)
+    ]
 
-    Attributes:
-        jobs, tables, constants: The kernel's read-only arguments.
-        memory_size, sums_size: The number of values in `memory` and in `sums`.
-        input, output: The regions of the normalized images and of the last feature maps.
-    """
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A network as the arguments of `inference_kernels.run_jobs`, with the steps that precede and follow it."""
+
+    passes: list[Job]  # each over all images of `input`
+    input: Region  # of the normalized images
+    output: Region  # of the last feature maps
+    memory_size: int
+    max_channel_count: int
+    min_variance: float | None  # if each image is standardized
+    affine: np.ndarray  # otherwise, the scale and the shift of each input channel
+    class_weights: np.ndarray  # [classes, channels]
+    class_biases: np.ndarray
+    tables: np.ndarray
+    constants: np.ndarray
+
+    def list_jobs(self, image_count: int, thread_count: int) -> np.ndarray:
+        """Returns the passes over the first `image_count` images, split by rows. The split changes no result."""
+        jobs: list[Job] = []
+        for job in self.passes:
+            row_count = job.row_count // self.input.image_count * image_count
+            job = job._replace(row_count=row_count, prerequisite_count=len(jobs))
+            jobs += _split_job(job, thread_count) if thread_count > 1 else [job]
+        return np.array(jobs, np.int64)
+
+    def to_bytes(self) -> bytes:
+        """Returns a line of JSON, followed by the contents of the arrays."""
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        fields = {name: value for name, value in vars(self).items() if name not in arrays}
+        layouts = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
+        return b"".join(
+            [json.dumps([fields, layouts], default=vars).encode(), b"\n", *(x.data for x in arrays.values())]
+        )
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Program":
+        offset = content.index(b"\n") + 1
+        fields, layouts = json.loads(content[:offset])
+        for name, dtype, shape in layouts:
+            fields[name] = allocate_aligned(math.prod(shape), dtype).reshape(shape)
+            fields[name][...] = np.ndarray(shape, dtype, content, offset)
+            offset += fields[name].nbytes
+        regions = {name: Region(**fields[name]) for name in ("input", "output")}
+        return cls(**fields | regions | {"passes": [Job(*job) for job in fields["passes"]]})
+
+
+def load_program(checkpoint: LoadedCheckpoint, precision: str) -> Program:
+    """Returns the program of a foldable DenseNet. It is cached, because compiling it takes as long as ten images."""
+    spec, transform = checkpoint.card.spec, checkpoint.card.transform
+    assert isinstance(spec, DenseNetSpec)
+    key = [checkpoint.compute_digest(), topology.list_operations(spec), vars(transform), precision, HAS_AVX512]
+    modules = folding, nodes, inference_jobs, winograd_matrices
+    sources = map(pathlib.Path, [__file__, *(str(module.__file__) for module in modules)])
+
+    def build() -> bytes:
+        return compile_program(folding.fold_checkpoint(checkpoint), precision).to_bytes()
+
+    return Program.from_bytes(_CACHE.load_or_build(key, build, sources))
+
+
+def compile_program(network: nodes.Graph, precision: str) -> Program:
+    """Returns the program of a folded graph. `precision` is float32 or bfloat16."""
+    first_conv = next(index for index, node in enumerate(network) if isinstance(node, nodes.Conv))
+    body, classifier = network[first_conv - 1 : -2], network[-1]
+    assert isinstance(classifier, nodes.Conv)
+    compiler = _Compiler(body, max(_CHUNK_PIXELS // math.prod(body[0].shape[:2]), 1), dtypes.get_dtype(precision))
+    return Program(
+        compiler.passes,
+        compiler.regions[body[0].name],
+        compiler.regions[body[-1].name],
+        compiler.memory_size,
+        max(node.shape[2] for node in body),
+        body[0].min_variance if isinstance(body[0], nodes.Standardize) else None,
+        np.array([body[0].scale, body[0].shift] if isinstance(body[0], nodes.Affine) else [], np.float32),
+        np.ascontiguousarray(classifier.kernel[0, 0].T),
+        classifier.bias,
+        compiler.tables.concatenate(),
+        compiler.constants.concatenate(),
+    )
+
+
+class _Compiler:
+    """Assigns the regions and creates the passes of `body`, from the normalized images to the last feature maps."""
 
     def __init__(self, body: nodes.Graph, image_count: int, dtype: np.dtype) -> None:
-        """`body` runs from the normalized images to the last feature maps. `dtype` is float32 or bfloat16."""
         self._body, self._image_count, self._dtype = body, image_count, dtype
         self._nodes = {node.name: node for node in body}
         self._consumers = nodes.map_consumers(body)
-        self._tables, self._constants = _Arena(np.int64), _Arena(np.float32)
+        self.tables, self.constants = _Arena(np.int64), _Arena(np.float32)
         self._fused = {node.name: node for node in body[1:] if isinstance(node, nodes.Affine) and self._can_fuse(node)}
-        self.memory_size = inference_jobs.get_scratch_size(max(node.shape[2] for node in body))
-        self.sums_size = inference_jobs.get_sums_size(max(node.shape[2] for node in body))
-        self._regions = self._assign_regions()
-        self.input, self.output = self._regions[body[0].name], self._regions[body[-1].name]
+        self.memory_size = 0
+        self.regions = self._assign_regions()
         unfused = (node for node in body[1:] if node.name not in self._fused and not isinstance(node, nodes.Concat))
-        self.jobs = np.array([self._create_job(node) for node in unfused], np.int64)
-        self.tables, self.constants = self._tables.concatenate(), self._constants.concatenate()
+        self.passes = [Job._make(np.array(self._create_job(node)).tolist()) for node in unfused]
 
     def _assign_regions(self) -> dict[str, Region]:
         regions: dict[str, Region] = {}
@@ -164,7 +265,7 @@ class Program:
     def _create_job(self, node: nodes.Node) -> Job:
         affine = node if isinstance(node, nodes.Affine) else self._fused.get(node.inputs[0])
         source = self._nodes[(affine or node).inputs[0]]
-        region, outputs = self._regions[source.name], self._regions[node.name].get_offsets(*np.indices(node.shape[:2]))
+        region, outputs = self.regions[source.name], self.regions[node.name].get_offsets(*np.indices(node.shape[:2]))
         if isinstance(node, nodes.Conv) and affine and _uses_sparse_product(node, self._dtype):
             is_used = node.kernel.any((0, 1, 3))  # the other channels are zeroed, and so skipped
             affine = dataclasses.replace(affine, scale=affine.scale * is_used, shift=affine.shift * is_used)
@@ -173,7 +274,7 @@ class Program:
             job = self._create_convolution_job(node, region, outputs)
         else:
             job = self._create_pool_job(node, region, outputs)
-        coefficients = self._constants.add(np.stack([affine.scale, affine.shift])) if affine else -1
+        coefficients = self.constants.add(np.stack([affine.scale, affine.shift])) if affine else -1
         return job._replace(input_width=source.shape[2], output_width=node.shape[2], coefficients=coefficients)
 
     def _create_pool_job(self, node: nodes.Node, region: Region, outputs: np.ndarray) -> Job:
@@ -187,15 +288,15 @@ class Program:
             for axis, side in enumerate((region.height, region.width))
         )
         inputs = region.get_offsets(rows[:, None, :, None], columns[None, :, None, :])
-        offsets = self._tables.add(inputs), self._tables.add(outputs)
+        offsets = self.tables.add(inputs), self.tables.add(outputs)
         return Job(MAX_POOL if is_max else AVERAGE_POOL, outputs.size, len(window) ** 2, *offsets)
 
     def _create_sparse_job(self, conv: nodes.Conv, region: Region, outputs: np.ndarray) -> Job:
         kernel = np.pad(conv.kernel[0, 0], [(0, -count % SPARSE_SIDE) for count in conv.kernel.shape[2:]])
         panels = kernel.reshape(len(kernel) // SPARSE_SIDE, SPARSE_SIDE, -1, SPARSE_SIDE).swapaxes(1, 2)
         inputs = region.get_offsets(*np.indices(conv.shape[:2]))
-        job = Job(SPARSE, inputs.size, len(kernel), self._tables.add(inputs), self._tables.add(outputs))
-        return job._replace(weights=self._constants.add(panels), bias=self._constants.add(conv.bias), relu=conv.relu)
+        job = Job(SPARSE, inputs.size, len(kernel), self.tables.add(inputs), self.tables.add(outputs))
+        return job._replace(weights=self.constants.add(panels), bias=self.constants.add(conv.bias), relu=conv.relu)
 
     def _create_convolution_job(self, conv: nodes.Conv, region: Region, outputs: np.ndarray) -> Job:
         # The kernel is [points, runs, values, output channels], where the values of a run are contiguous in memory.
@@ -217,7 +318,7 @@ class Program:
         kernel = kernel.reshape(point_count, len(taps), word_size, -1, COLUMNS)
         is_nonzero = kernel.any((0, 2, 3, 4))
         packed = np.ascontiguousarray(kernel[:, is_nonzero].transpose(3, 0, 1, 4, 2), self._dtype).ravel()
-        job = Job(kind, inputs.size, is_nonzero.sum(), self._tables.add(inputs), self._tables.add(outputs))
-        weights, bias = self._constants.add(packed.view(np.float32)), self._constants.add(conv.bias)
-        taps_index = self._tables.add(taps[is_nonzero])
+        job = Job(kind, inputs.size, is_nonzero.sum(), self.tables.add(inputs), self.tables.add(outputs))
+        weights, bias = self.constants.add(packed.view(np.float32)), self.constants.add(conv.bias)
+        taps_index = self.tables.add(taps[is_nonzero])
         return job._replace(taps=taps_index, weights=weights, bias=bias, relu=conv.relu, row_stride=row_stride)
