@@ -9,17 +9,18 @@ from densenet_slim.graph import nodes
 
 
 def align_channels(graph: nodes.Graph, multiple: int) -> nodes.Graph:
-    """Returns an equivalent `graph` in which all but the last convolution output a `multiple` of channels."""
+    """Returns an equivalent `graph` in which all convolutions but the classifiers output a `multiple` of channels."""
     result: list[nodes.Node] = []
     masks: dict[str, np.ndarray] = {}  # for each tensor, which of its padded channels are the original ones
-    convs = [node for node in graph if isinstance(node, nodes.Conv | integer_nodes.Conv)]
+    pooled_names = {node.name for node in graph if isinstance(node, nodes.GlobalPool)}
     for node in graph:
         count = node.shape[2]
-        mask = np.concatenate([masks[name] for name in node.inputs] or [np.ones(count, bool)])
+        input_names = node.inputs if isinstance(node, nodes.Concat) else node.inputs[:1]
+        mask = np.concatenate([masks[name] for name in input_names] or [np.ones(count, bool)])
         is_depthwise = isinstance(node, integer_nodes.Conv) and node.depthwise
         if isinstance(node, nodes.Conv | integer_nodes.Conv) and not is_depthwise:
             node = replace(node, kernel=_expand(node.kernel, mask, axis=2))
-            mask = np.arange(count if node.name == convs[-1].name else count + -count % multiple) < count
+            mask = np.arange(count if node.inputs[0] in pooled_names else count + -count % multiple) < count
         masks[node.name] = mask
         result.append(replace(_expand_outputs(node, mask), shape=(*node.shape[:2], len(mask))))
     return result

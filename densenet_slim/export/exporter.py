@@ -1,22 +1,26 @@
 """The export command: writes to a staging directory, verifies the result there, and then publishes it."""
 
 import dataclasses
+import functools
 import importlib
+import math
 import os
 import pathlib
 
 import tensorflow as tf
 
 from densenet_slim.checkpoints import class_mapping, loading, training_set
+from densenet_slim.checkpoints.importers import resolver
 from densenet_slim.checkpoints.model_card import LoadedCheckpoint, ModelCard
 from densenet_slim.data import factory
+from densenet_slim.data.identity import IdentitySet
 from densenet_slim.data.records import metadata
 from densenet_slim.export import samples, verification
 from densenet_slim.export.formats import graph_def, timm_directory
 from densenet_slim.export.options import ExportOptions
 from densenet_slim.export.quantization import quantizer
-from densenet_slim.graph import folding, nodes
-from densenet_slim.inference import runtimes
+from densenet_slim.graph import ensembling, folding, nodes
+from densenet_slim.inference import ensemble, runtimes
 from densenet_slim.utils import files, gpu, progress
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.outputs import OutputGuard
@@ -89,10 +93,7 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
     format = options.resolved_format
     if format in runtimes.RUNTIME_MODULES:
         runtimes.import_extra(runtimes.RUNTIME_MODULES[format])  # report a missing runtime before any work
-    checkpoint = loading.load_checkpoint(source, options)
-    trained_on = training_set.read_training_set(checkpoint.source, checkpoint.card, options)
-    digest = training_set.compute_digest(trained_on) if trained_on else checkpoint.card.training_set_digest
-    card = dataclasses.replace(checkpoint.card, run=None, training_set_digest=digest)
+    checkpoints, card, trained_on = _load_members(source, options)
     _check_classes(card, options)
     path.with_name(path.name + LABELS_SUFFIX).write_bytes(metadata.format_labels(card.class_names))
     path.with_name(path.name + CARD_SUFFIX).write_text(card.to_json(), "utf-8")
@@ -100,53 +101,80 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
         path.with_name(path.name + training_set.EXPORT_SUFFIX).write_bytes(trained_on.to_bytes())
     if format == "safetensors":
         error, summary = timm_directory.write_verified(
-            path, target, dataclasses.replace(checkpoint, card=card), options
+            path, target, dataclasses.replace(checkpoints[0], card=card), options
         )
         return ExportResult(str(target), summary, f"{target}{LABELS_SUFFIX}", error)
     writer = importlib.import_module(f"densenet_slim.export.formats.{_WRITERS[format]}")
-    graph = folding.fold_checkpoint(checkpoint)
-    if isinstance(graph[-1], nodes.UnfoldedNetwork) and format not in ("frozen", "saved_model"):
+    graphs, tasks = list(map(folding.fold_checkpoint, checkpoints)), [each.card.task for each in checkpoints]
+    is_ensemble, batch_size = len(checkpoints) > 1, 1 if options.serving else options.batch_size
+    if any(isinstance(x[-1], nodes.UnfoldedNetwork) for x in graphs) and format not in ("frozen", "saved_model"):
         raise UserError(f"--format={format} supports only DenseNets; export {card.spec.name} as frozen or saved_model")
     if options.int8:
         calibration, pixels, split_name = samples.load_int8_samples(options, card)
         progress.print_message(f"Calibrating on {len(calibration)} images")
-        graph = quantizer.quantize_graph(graph, calibration, writer.MAX_INT8_WEIGHT)
+        graphs = [quantizer.quantize_graph(graph, calibration, writer.MAX_INT8_WEIGHT) for graph in graphs]
     else:
         pixels, split_name = samples.load_float_samples(options, card, max(verification.BATCH_SIZES))
-    writer.write_model(path, graph, card, options.batch_size)
+    graph = ensembling.merge_graphs(graphs, tasks, card.task) if is_ensemble else graphs[0]
+    writer.write_model(path, graph, card, batch_size)
+    interface = _describe_interface(card, batch_size)
+    if options.serving:
+        from densenet_slim.export.formats import onnx_serving
+
+        added_names = onnx_serving.convert_file(path, card)
+        interface |= {"input": onnx_serving.describe_input(card), "also": ", ".join(added_names)}
     exported = runtimes.load_export(str(path), format)
-    expected = verification.compute_reference_logits(checkpoint, pixels)
+    if options.serving:
+        onnx_serving.check_file(path, card, exported, pixels)
+    member_logits = [verification.compute_reference_logits(checkpoint, pixels) for checkpoint in checkpoints]
+    expected = card.task.combine_logits(member_logits, tasks) if is_ensemble else member_logits[0]
     details = f"on {len(pixels)} {split_name} images"
     if options.int8:
         agreement, error = verification.check_agreement(exported, pixels, expected, options.min_agreement)
         details += f", after calibration on {len(calibration)} others"
         details += f"\nint8:    keeps {agreement:.1%} of the checkpoint's decisions (limit {options.min_agreement:.1%})"
     else:
-        agreement, error = None, verification.check_logits(exported, pixels, expected)
+        max_logit = verification.MAX_ENSEMBLE_LOGIT if is_ensemble else math.inf
+        agreement, error = None, verification.check_logits(exported, pixels, expected, max_logit)
     latency = verification.measure_latency(exported, pixels)
-    summary = (
-        f"labels:  {target}{LABELS_SUFFIX}\ncard:    {target}{CARD_SUFFIX}\n"
-        f"{_describe_model(checkpoint, options.batch_size)}\n"
-        f"latency: {latency * 1e3:.2f} ms at batch {options.batch_size or 1} in {exported.runtime}\n"
-        f"check:   largest error of a logit {error:.2g}, {details}"
-    )
+    origin = f"the {len(checkpoints)} folds of {source}" if is_ensemble else checkpoints[0].source
+    lines = {
+        "labels": f"{target}{LABELS_SUFFIX}",
+        "card": f"{target}{CARD_SUFFIX}",
+        "model": f"{card.spec.name}, from {origin}{', averaged (EMA) weights' * checkpoints[0].averaged}",
+        **interface,
+        "latency": f"{latency * 1e3:.2f} ms at batch {batch_size or 1} in {exported.runtime}",
+        "check": f"largest error of a logit {error:.2g}, {details}",
+    }
+    summary = "\n".join(f"{title + ':':9}{text}" for title, text in lines.items() if text)
     return ExportResult(str(target), summary, f"{target}{LABELS_SUFFIX}", error, latency, agreement)
 
 
-def _describe_model(checkpoint: LoadedCheckpoint, batch_size: int | None) -> str:
-    card, batch = checkpoint.card, batch_size or "N"
-    (height, width, channels), activation = (
-        card.transform.input_shape,
-        str(card.task.activation or "in the labels' units"),
-    )
+def _load_members(source: str, options: ExportOptions) -> tuple[list[LoadedCheckpoint], ModelCard, IdentitySet | None]:
+    """Returns the checkpoint or each fold of `source`, the export's card, and what any of them trained on."""
+    kind, path = resolver.resolve_path(source)
+    is_ensemble = kind == "folds" and options.resolved_format != "safetensors"  # timm loads one network
+    member_paths = resolver.list_fold_directories(path) if is_ensemble else [source]
+    checkpoints = [loading.load_checkpoint(member_path, options) for member_path in member_paths]
+    card = ensemble.combine_cards(path, [each.card for each in checkpoints]) if is_ensemble else checkpoints[0].card
+    sets = [training_set.read_training_set(each.source, each.card, options) for each in checkpoints]
+    known_sets = [each for each in sets if each is not None]
+    trained_on = functools.reduce(IdentitySet.union, known_sets) if len(known_sets) == len(sets) else None
+    digest = training_set.compute_digest(trained_on) if trained_on else card.training_set_digest
+    return checkpoints, dataclasses.replace(card, run=None, training_set_digest=digest), trained_on
+
+
+def _describe_interface(card: ModelCard, batch_size: int | None) -> dict[str, str | None]:
+    """Returns the lines of the summary by title."""
+    batch, activation = batch_size or "N", str(card.task.activation or "in the labels' units")
     if card.task.temperature != 1:
         activation += f" at temperature {card.task.temperature:.3g}"
-    decision = f"\nlabel:   {rule}" if (rule := card.task.describe_decision()) else ""
-    return (
-        f"model:   {card.spec.name}, from {checkpoint.source}{', averaged (EMA) weights' * checkpoint.averaged}\n"
-        f"input:   {nodes.INPUT}, float32 [{batch}, {height}, {width}, {channels}], pixels 0..255\n"
-        f"outputs: {nodes.LOGITS}, {nodes.PREDICTIONS} ({activation}), float32 [{batch}, {card.num_classes}]{decision}"
-    )
+    return {
+        "input": f"{nodes.INPUT}, float32 [{batch}, {', '.join(map(str, card.transform.input_shape))}], pixels 0..255",
+        "outputs": f"{nodes.LOGITS}, {nodes.PREDICTIONS} ({activation}), float32 [{batch}, {card.num_classes}]",
+        "also": None,
+        "label": card.task.describe_decision(),
+    }
 
 
 def _check_classes(card: ModelCard, options: ExportOptions) -> None:

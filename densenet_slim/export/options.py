@@ -22,10 +22,13 @@ class ExportOptions(LoadOptions, DatasetOptions):
     """The data set has the images to calibrate and verify on. Without weights, it sets the number of classes."""
 
     checkpoint_path: Path | None = define(
-        None, "A training directory, a checkpoint, weights or hf:OWNER/NAME.", group=COMMON
+        None, "A training or cross-validation directory, a checkpoint, weights or hf:OWNER/NAME.", group=COMMON
     )
     output_file: Path = define("", "The file to write; a directory for saved_model.", group=COMMON)
     format: str | None = define(None, "Default: by the suffix, else frozen.", choices=FORMATS, group=COMMON)
+    serving: bool = define(
+        False, "An onnx file that takes one decoded image of any size, and also returns its label.", group=COMMON
+    )
     batch_size: int | None = define(None, "Fixes the batch size, which is otherwise dynamic.", 1)
 
     int8: bool = _define_int8(False, "Quantize a tflite or onnx export, calibrated on --dataset_dir.")
@@ -65,6 +68,8 @@ class ExportOptions(LoadOptions, DatasetOptions):
         for name in ("is_training", "write_text_graphdef"):
             if getattr(self, name):
                 raise UserError(f"--{name} applies to the graph without weights; omit it or --checkpoint_path")
+        if self.serving and (self.resolved_format != "onnx" or self.batch_size not in (None, 1)):
+            raise UserError("--serving needs an --output_file that ends in .onnx, and no --batch_size")
         if self.int8 and self.resolved_format not in ("tflite", "onnx"):
             raise UserError("--int8 needs --format=tflite or --format=onnx")
         if self.int8 and not (self.dataset_dir or self.dataset_name):
@@ -74,6 +79,7 @@ class ExportOptions(LoadOptions, DatasetOptions):
         given = {
             f"the {self.resolved_format} format": self.format or self.resolved_format != "frozen",
             "--int8": self.int8,
+            "--serving": self.serving,
             "--preprocessing_name": self.preprocessing_name,
             "--moving_average_decay": self.moving_average_decay,
         }

@@ -12,6 +12,7 @@ from densenet_slim.inference.tensorflow_functions import build_tensorflow_functi
 from densenet_slim.utils.errors import UserError
 
 MAX_ERROR = 1e-3  # absolute, per logit; scaled up where logits exceed 100
+MAX_ENSEMBLE_LOGIT = 25  # beyond it, the mean probability of `Task.combine_logits` saturates in float64
 BATCH_SIZES = (1, 5)
 
 
@@ -21,9 +22,13 @@ def compute_reference_logits(checkpoint: LoadedCheckpoint, pixels: np.ndarray) -
     return compute_logits(pixels)
 
 
-def check_logits(exported: ExportedModel, pixels: np.ndarray, expected: np.ndarray) -> float:
-    """Returns the largest error against the logits `expected`, at each batch size. Raises UserError over the limit."""
-    errors = [np.abs(logits - expected[rows]).max() for rows, logits in _run_batch_sizes(exported, pixels)]
+def check_logits(exported: ExportedModel, pixels: np.ndarray, expected: np.ndarray, max_logit: float = np.inf) -> float:
+    """Returns the largest error against the logits `expected`, at each batch size. Raises UserError over the limit.
+
+    Both sides are first clipped to a magnitude of `max_logit`.
+    """
+    expected, results = expected.clip(-max_logit, max_logit), _run_batch_sizes(exported, pixels)
+    errors = [np.abs(logits.clip(-max_logit, max_logit) - expected[rows]).max() for rows, logits in results]
     error, limit = float(np.max(errors)), MAX_ERROR * max(1, np.abs(expected).max() / 100)
     if not error <= limit:
         raise UserError(f"in {exported.runtime}, logits differ from the checkpoint's by {error:.2g}, over {limit:.2g}")

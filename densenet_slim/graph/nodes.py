@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ PIXELS = "pixels"  # in a serving file, the resized image, which takes the place
 Shape = tuple[int, int, int]  # height, width, channels
 Pads = tuple[tuple[int, int], ...]  # (before, after) for the rows, and for the columns
 NO_PADS: Pads = ((0, 0), (0, 0))
+ElementwiseOp = Literal["Add", "Sub", "Max", "Exp", "Log", "LogSoftmax"]  # ONNX's names
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class Node:
     shape: Shape  # of its output
 
 
-Graph = Sequence[Node]  # in order of execution, from `Input` to the `Conv` that outputs logits [N, 1, 1, classes]
+Graph = Sequence[Node]  # in order of execution, from `Input` to the node that outputs logits [N, 1, 1, classes]
 
 
 class Input(Node):
@@ -85,6 +86,13 @@ class AveragePool(Node):
 
 class GlobalPool(Node):
     """The mean over all pixels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Node):
+    """One step of an ensemble's mean. LogSoftmax is over the channels."""
+
+    op: ElementwiseOp
 
 
 @dataclass(frozen=True, eq=False)

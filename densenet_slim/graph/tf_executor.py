@@ -6,6 +6,8 @@ from densenet_slim.graph import nodes
 from densenet_slim.utils.errors import UserError
 
 _FEATURE_END_POINTS = ("PreLogitsFlatten", "PreLogits", "global_pool")  # the names that slim's networks use
+_ELEMENTWISE_OPS = {"Add": tf.add, "Sub": tf.subtract, "Max": tf.maximum, "Exp": tf.exp, "Log": tf.math.log}
+_ELEMENTWISE_OPS["LogSoftmax"] = tf.nn.log_softmax
 
 
 def run_graph(graph: nodes.Graph, pixels: tf.Tensor, dtype: tf.DType = tf.float32) -> dict[str, tf.Tensor]:
@@ -66,6 +68,8 @@ def run_node(node: nodes.Node, x: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
             return tf.nn.avg_pool2d(x, 2, 2, "VALID")
         case nodes.GlobalPool():
             return tf.reduce_mean(x, [1, 2], keepdims=True)
+        case nodes.Elementwise():
+            return _ELEMENTWISE_OPS[node.op](x, *others)
         case nodes.UnfoldedNetwork():
             return node.apply(x).logits[:, None, None]
     raise TypeError(f"no TensorFlow implementation of {type(node).__name__}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Columns = dict[str, np.ndarray]  # each with a row for each image
 Row = dict[str, Any]
+OnnxOutputs = dict[str, tuple[str, type, list[int | None]]]  # by name: the tensor, its NumPy type and its shape
 RAW_SUFFIX = "_without_temperature"
 
 
@@ -290,6 +291,10 @@ class Task(abc.ABC):
 
     def build_decisions(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         """Returns the outputs that a SavedModel's `image_bytes` signature adds."""
+        return {}
+
+    def build_onnx_decisions(self, add_op: Callable[..., str], logits: str, predictions: str) -> OnnxOutputs:
+        """Returns the outputs that an ONNX serving file adds for its one image. `add_op` is `GraphBuilder`'s."""
         return {}
 
     def describe_decision(self) -> str | None:

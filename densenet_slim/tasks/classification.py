@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from densenet_slim.tasks.base import RAW_SUFFIX, Row, Section, Task
+from densenet_slim.tasks.base import RAW_SUFFIX, OnnxOutputs, Row, Section, Task
 from densenet_slim.tasks.scoring import fitting
 from densenet_slim.utils import progress
 from densenet_slim.utils.errors import UserError
@@ -74,6 +74,14 @@ class ClassificationTask(Task):
         import tensorflow as tf
 
         return tf.argmax(logits, 1)
+
+    def build_onnx_decisions(self, add_op: Callable[..., str], logits: str, predictions: str) -> OnnxOutputs:
+        class_id = self._build_onnx_class_id(add_op, logits)
+        label = add_op("Gather", np.array(self.class_names, object), class_id)
+        return {"class_id": (class_id, np.int64, [1]), "label": (label, object, [1])}
+
+    def _build_onnx_class_id(self, add_op: Callable[..., str], logits: str) -> str:
+        return add_op("ArgMax", logits, axis=1, keepdims=0)
 
     def list_warnings(self, results: Row) -> list[str]:
         names = [row["label"] for row in results["classes"] if row["support"] and row["precision"] is None]

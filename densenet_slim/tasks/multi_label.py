@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from densenet_slim.tasks.base import (
     Batch,
     Columns,
     Mistake,
+    OnnxOutputs,
     ParsedLabels,
     Row,
     Scores,
@@ -146,6 +147,12 @@ class MultiLabelTask(ClassificationTask):
         present = self._find_present(logits)
         names = [list_names(self.class_names, np.flatnonzero(row)) for row in present]
         return super().describe_predictions(logits) | {"present": present, "present_labels": names}
+
+    def build_onnx_decisions(self, add_op: Callable[..., str], logits: str, predictions: str) -> OnnxOutputs:
+        present = add_op("GreaterOrEqual", predictions, self.get_thresholds().astype(np.float32))
+        names = add_op("Compress", np.array(self.class_names, object), add_op("Squeeze", present, [0]))
+        outputs = super().build_onnx_decisions(add_op, logits, predictions)
+        return outputs | {"present": (present, bool, [1, *self.label_shape]), "present_labels": (names, object, [None])}
 
     def list_predictions(self, logits: np.ndarray, top_k: int | None, is_text: bool = False) -> list[list[Row]]:
         """A class that is present is listed even beyond `top_k`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -165,6 +165,13 @@ class SingleLabelTask(ClassificationTask):
             return tf.argmax(logits, 1)
         margin = float(self.temperature * _compute_margin(self.thresholds))
         return tf.cast(logits[:, 1] - logits[:, 0] >= margin, tf.int64)
+
+    def _build_onnx_class_id(self, add_op: Callable[..., str], logits: str) -> str:
+        if not self.thresholds:
+            return super()._build_onnx_class_id(add_op, logits)
+        difference = add_op("Sub", add_op("Gather", logits, 1, axis=1), add_op("Gather", logits, 0, axis=1))
+        margin = float(self.temperature * _compute_margin(self.thresholds))
+        return add_op("Where", add_op("Less", difference, margin), 0, 1)
 
     def describe_decision(self) -> str | None:
         return self.thresholds and f"class 1 where predictions[:, 1] >= {self.thresholds[1]:.6g}, else class 0" or None

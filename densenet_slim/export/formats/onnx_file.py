@@ -27,14 +27,17 @@ _MIN_SEGMENT_PIXELS, _MIN_SEGMENT_CHANNELS = 32 * 32, 64
 _CHANNEL_BLOCK = 8  # of ONNX Runtime's blocked float layout with AVX2
 
 
-class _GraphBuilder:
-    def __init__(self) -> None:
+class GraphBuilder:
+    """Collects nodes and constants, whose generated names start with `prefix`."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
     def add_op(self, op: str, *inputs: Any, name: str | None = None, **attributes: Any) -> str:
-        """Adds a node, and returns its output's name. `inputs` are tensor names or NumPy values."""
-        name = name or f"{op}_{len(self.nodes)}"
+        """Adds a node, and returns its output's name. `inputs` are tensor names or values; a float is float32."""
+        name = name or f"{self._prefix}{op}_{len(self.nodes)}"
         names = [value if isinstance(value, str) else self._add_constant(value) for value in inputs]
         self.nodes.append(onnx.helper.make_node(op, names, [name], name, **attributes))
         return name
@@ -48,13 +51,14 @@ class _GraphBuilder:
         return self.add_op("DequantizeLinear", x, np.float32(1), np.uint8(zero_point))
 
     def _add_constant(self, value: Any) -> str:
-        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), f"constant_{len(self.constants)}"))
+        array = np.asarray(value, np.float32 if type(value) is float else None)
+        self.constants.append(onnx.numpy_helper.from_array(array, f"{self._prefix}constant_{len(self.constants)}"))
         return self.constants[-1].name
 
 
 def write_model(path: pathlib.Path, graph: nodes.Graph, card: ModelCard, batch_size: int | None) -> None:
     """Writes `graph` and its `card` to `path`. With `batch_size=None`, the batch size is dynamic."""
-    builder, graph = _GraphBuilder(), _optimize_layout(graph)
+    builder, graph = GraphBuilder(), _optimize_layout(graph)
     tensors = {nodes.INPUT: builder.add_op("Transpose", nodes.INPUT, perm=[0, 3, 1, 2])}
     quantized_names = set()
     for node in graph[1:]:
@@ -101,11 +105,11 @@ def _get_window_attributes(kernel_size: int, stride: int, pads: nodes.Pads = nod
     return {"kernel_shape": [kernel_size] * 2, "strides": [stride] * 2, "pads": [top, left, bottom, right]}
 
 
-def _add_mean(builder: _GraphBuilder, x: str) -> str:
+def _add_mean(builder: GraphBuilder, x: str) -> str:
     return builder.add_op("ReduceMean", builder.add_op("GlobalAveragePool", x), axes=[1])
 
 
-def _add_node(builder: _GraphBuilder, node: nodes.Node, x: str, *others: str) -> str:
+def _add_node(builder: GraphBuilder, node: nodes.Node, x: str, *others: str) -> str:
     add_op = builder.add_op
     match node:
         case nodes.Standardize():
@@ -133,6 +137,8 @@ def _add_node(builder: _GraphBuilder, node: nodes.Node, x: str, *others: str) ->
             return add_op("AveragePool", x, **_get_window_attributes(2, 2))
         case nodes.GlobalPool():
             return add_op("GlobalAveragePool", x)
+        case nodes.Elementwise():
+            return add_op(node.op, x, *others, **({"axis": 1} if node.op == "LogSoftmax" else {}))
         case integer_nodes.Quantize():
             # ONNX Runtime keeps a block in NHWC only if a convolution writes its input. If not, each layer transposes.
             return _add_integer_node(builder, _make_identity_conv(node), builder.add_quantize(x))
@@ -145,7 +151,7 @@ def _make_identity_conv(node: nodes.Node) -> integer_nodes.Conv:
     return integer_nodes.Conv(node.name, node.inputs, node.shape, *weights, 1, nodes.NO_PADS, True)
 
 
-def _add_integer_node(builder: _GraphBuilder, node: nodes.Node, *levels: str) -> str:
+def _add_integer_node(builder: GraphBuilder, node: nodes.Node, *levels: str) -> str:
     add_op, (x, *others) = builder.add_op, map(builder.add_dequantize, levels)
     match node:
         case integer_nodes.Dequantize():

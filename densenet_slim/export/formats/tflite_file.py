@@ -163,6 +163,9 @@ def _add_node(builder: _GraphBuilder, node: nodes.Node, x: int, *others: int) ->
             return add_window_op("AVERAGE_POOL_2D", [x], shape, 2, 2, nodes.NO_PADS)
         case nodes.GlobalPool():
             return add_op("MEAN", [x, np.array([1, 2], "int32")], shape, keepDims=True)
+        case nodes.Elementwise():
+            op = {"Max": "MAXIMUM", "LogSoftmax": "LOG_SOFTMAX"}.get(node.op, node.op.upper())
+            return add_op(op, [x, *others], shape)
         case integer_nodes.Quantize():
             return add_op("QUANTIZE", [x], shape)
         case integer_nodes.Dequantize():
