@@ -91,3 +91,13 @@ def test_a_similar_name_is_another_class(ours, theirs):
 
 def test_separators_are_spelling():
     assert map_class_ids(["T-shirt", "sea lion"], ["SeaLion", "t_shirt"]).tolist() == [1, 0]
+
+
+def test_unnamed_outputs_need_names_where_text_and_numeric_order_differ():
+    names = [str(index) for index in range(12)]
+    dataset = make_dataset(names, [2, 10])
+    with pytest.raises(UserError, match="--class_names_file"):
+        align_labels(make_card(None, None, names, has_class_names=False), dataset)
+    assert list(align_labels(make_card(None, None, sorted(names)), dataset)) == [4, 2]
+    unambiguous = make_card(None, None, names[:10], has_class_names=False)
+    assert list(align_labels(unambiguous, make_dataset(names[:10], [2, 9]))) == [2, 9]

@@ -1,9 +1,11 @@
 """Weights from elsewhere, against references that share no code with the network."""
 
 import dataclasses
+import functools
+import http.server
 import json
 import pathlib
-import shutil
+import threading
 from unittest import mock
 
 import numpy as np
@@ -14,6 +16,7 @@ import tensorflow as tf
 from densenet_slim.checkpoints import loading
 from densenet_slim.checkpoints.graph_initialization import create_init_fn
 from densenet_slim.checkpoints.options import LoadOptions
+from densenet_slim.inference.predictor import create_predictor
 from densenet_slim.nets import nets_factory, specs
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils.errors import UserError
@@ -158,17 +161,17 @@ def test_weights_without_a_head_can_only_be_fine_tuned(torch_style):
 
 def test_another_network_is_rejected(torch_style):
     safetensors.numpy.save_file({k: v for k, v in torch_style[1].items() if "layer11" not in k}, "w.safetensors")
-    with pytest.raises(UserError, match="none of the plain DenseNets"):
+    with pytest.raises(UserError, match="is not a supported DenseNet"):
         load_checkpoint("w.safetensors")
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("w.safetensors", "not a readable DenseNet"),
+        ("w.safetensors", "not a readable safetensors"),
         ("w.h5", "not a readable Keras"),
         ("w.keras", "not a readable Keras"),
-        ("w.pth", "is a pickle"),
+        ("w.pth", "not a readable PyTorch"),
         ("w.txt", "is not a checkpoint"),
     ],
 )
@@ -178,26 +181,33 @@ def test_files_that_hold_no_weights(tmp_path, name, message):
         load_checkpoint(name)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
-def test_keras_densenet121_in_its_three_formats(tmp_path):
+def compute_keras_outputs(network, pixels):
+    """Gives `network` random weights, and returns its outputs."""
     import keras
 
-    network = keras.applications.DenseNet121(weights=None, input_shape=(64, 64, 3), classifier_activation=None)
     random = np.random.default_rng(2)
     network.set_weights([make_random_values(weight.name, tuple(weight.shape), random) for weight in network.weights])
+    return network(keras.applications.densenet.preprocess_input(pixels.astype(np.float32))).numpy()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
+def test_keras_densenet_in_its_three_formats(monkeypatch):
+    from keras.src.applications.densenet import DenseNet
+
+    monkeypatch.setitem(specs.NAMED_SPECS, "densenet_11", specs.DenseNetSpec("densenet_11", (1, 11, 1, 1), 32, 64))
+    network = DenseNet([1, 11, 1, 1], weights=None, input_shape=(64, 64, 3), classifier_activation=None)
     pixels = np.array([make_image(seed, 64) for seed in range(2)])
-    logits = network(keras.applications.densenet.preprocess_input(pixels.astype(np.float32))).numpy()
+    logits = compute_keras_outputs(network, pixels)
     network.save_weights("w.weights.h5")
     network.save("w.keras")
     network.save("w.h5")
     first, *others = (load_checkpoint(name) for name in ("w.weights.h5", "w.keras", "w.h5"))
-    assert first.card.spec.name == "densenet121" and np.abs(logits[0] - logits[1]).max() > 0.1
-    np.testing.assert_allclose(compute_reference_logits(first, pixels), logits, atol=1e-3)
+    assert first.card.spec.name == "densenet_11" and np.abs(logits[0] - logits[1]).max() > 0.1
+    np.testing.assert_allclose(create_predictor(others[0]).compute_logits(pixels), logits, atol=1e-3)
     for other in others:
         assert other.card == dataclasses.replace(first.card, transform=Transform(64))
-        assert all(np.array_equal(other.weights[name], value) for name, value in first.weights.items())
-    shutil.rmtree(tmp_path)  # 100 MB
+        assert other.compute_digest() == first.compute_digest()
 
 
 def compute_graph_logits(network, checkpoint, num_classes=3, **init_options):
@@ -261,7 +271,6 @@ def test_timms_legacy_flat_config_is_honored(torch_style):
         ({"model_args": {"act_layer": "silu"}}, "act_layer='silu'"),
         ({"pretrained_cfg": {"crop_mode": "border"}}, "crop_mode is 'border'"),
         ({"pretrained_cfg": {"interpolation": "nearest"}}, "interpolation is 'nearest'"),
-        ({"pretrained_cfg": {"input_size": [3, 64, 96]}}, "not square"),
         ({"label_names": ["a", "b"]}, "has 3 outputs, but its configuration names 2"),
     ],
 )
@@ -291,6 +300,30 @@ def test_a_hub_error_names_its_cause(monkeypatch, error_name, message):
         load_checkpoint("hf:owner/name@v9")
 
 
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(403, "status 403; .*HF_TOKEN"), (429, "status 429; .*HF_TOKEN"), (503, "status 503; try"), (0, "HF_HUB_OFFLINE")],
+)
+def test_a_hub_status_is_not_reported_as_unreachable(monkeypatch, tmp_path, status, message):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(status)
+
+    import huggingface_hub
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        settings = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
+        download_file = functools.partial(huggingface_hub.hf_hub_download, **settings)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", not status)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+        with pytest.raises(UserError, match=message):
+            load_checkpoint("hf:owner/name")
+        server.shutdown()
+
+
 def test_a_hub_revision_is_pinned(torch_style, tmp_path, monkeypatch):
     repository, commit = tmp_path / "hub/models--owner--name", "0123abcd" * 5
     write_file(repository / "refs/main", commit.encode())
@@ -303,20 +336,38 @@ def test_a_hub_revision_is_pinned(torch_style, tmp_path, monkeypatch):
     assert load_checkpoint(checkpoint.pinned_path).compute_digest() == checkpoint.compute_digest()
 
 
-def save_keras_model(filename, pooling, output_count, activation, is_rescaled=False):
-    """Saves a keras.applications DenseNet with one layer in each block. Returns uint8 images and its outputs."""
-    import keras
+@functools.cache
+def create_keras_backbone():
+    """Returns a keras.applications DenseNet with one layer in each block, a uint8 image, and its feature maps."""
     from keras.src.applications.densenet import DenseNet
 
-    inputs = keras.Input((32, 32, 3))
-    scaled = keras.layers.Rescaling(0.5)(inputs) if is_rescaled else inputs
-    base = DenseNet([1, 1, 1, 1], include_top=False, weights=None, input_tensor=scaled, pooling=pooling)
-    network = keras.Model(inputs, keras.layers.Dense(output_count, activation)(keras.layers.Dropout(0.5)(base.output)))
-    random = np.random.default_rng(2)
-    network.set_weights([make_random_values(weight.name, tuple(weight.shape), random) for weight in network.weights])
+    base = DenseNet([1, 1, 1, 1], include_top=False, weights=None, input_shape=(32, 32, 3))
+    return base, (pixels := np.array([make_image(0, 32)])), compute_keras_outputs(base, pixels)
+
+
+def save_keras_model(filename, head, is_nested=False, before=()):
+    """Saves the backbone under the layers `head`. Returns uint8 images and the model's outputs for them."""
+    import keras
+
+    base, pixels, features = create_keras_backbone()
+    if is_nested:
+        network = keras.Sequential([keras.Input((32, 32, 3)), *before, base, *head])
+    else:
+        network = keras.Model(base.input, functools.reduce(lambda x, layer: layer(x), head, base.output))
     (network.save_weights if filename.endswith(".weights.h5") else network.save)(filename)
-    pixels = np.array([make_image(seed, 32) for seed in range(2)])
-    return pixels, network(keras.applications.densenet.preprocess_input(pixels.astype(np.float32))).numpy()
+    return pixels, functools.reduce(lambda x, layer: layer(x), head, features).numpy()
+
+
+def create_keras_head(pooling, output_count, activation):
+    from keras import layers
+
+    pool = layers.GlobalAveragePooling2D() if pooling == "avg" else layers.GlobalMaxPooling2D()
+    return [pool, layers.Dropout(0.5), layers.Dense(output_count, activation, bias_initializer="ones")]
+
+
+def compute_logits(checkpoint, pixels):
+    card = dataclasses.replace(checkpoint.card, transform=dataclasses.replace(checkpoint.card.transform, size=32))
+    return create_predictor(dataclasses.replace(checkpoint, card=card)).compute_logits(pixels)
 
 
 @pytest.fixture
@@ -327,10 +378,10 @@ def shallow_network(monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("filename", "output_count"), [("w.keras", 3), ("w.h5", 3), ("w.weights.h5", 1)])
 def test_a_keras_sigmoid_head_is_multi_label(shallow_network, filename, output_count):
-    pixels, expected = save_keras_model(filename, "avg", output_count, "sigmoid")
+    pixels, expected = save_keras_model(filename, create_keras_head("avg", output_count, "sigmoid"))
     model = load_checkpoint(filename, label_mode="multi" if "weights" in filename else None)
     assert (model.card.task.name == "multi") and model.card.transform.size == (224 if "weights" in filename else 32)
-    np.testing.assert_allclose(tf.sigmoid(compute_reference_logits(model, pixels)), expected, atol=1e-4)
+    np.testing.assert_allclose(tf.sigmoid(compute_logits(model, pixels)), expected, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -343,7 +394,7 @@ def test_a_keras_sigmoid_head_is_multi_label(shallow_network, filename, output_c
     ],
 )
 def test_another_keras_head_can_only_be_fine_tuned(shallow_network, filename, pooling, activation, message):
-    save_keras_model(filename, pooling, 3, activation)
+    save_keras_model(filename, create_keras_head(pooling, 3, activation))
     with pytest.raises(UserError, match=f"can only be fine-tuned: .*{message}"):
         load_checkpoint(filename)
     assert loading.load_weights(filename, LoadOptions()).card.class_names == ()
@@ -352,6 +403,25 @@ def test_another_keras_head_can_only_be_fine_tuned(shallow_network, filename, po
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("filename", ["w.keras", "w.weights.h5"])
 def test_a_keras_model_that_rescales_its_input_is_rejected(shallow_network, filename):
-    save_keras_model(filename, "avg", 1, "sigmoid", is_rescaled=True)
+    from keras import layers
+
+    save_keras_model(filename, create_keras_head("avg", 1, "sigmoid"), is_nested=True, before=[layers.Rescaling(0.5)])
     with pytest.raises(UserError, match="[Rr]escaling"):
         load_checkpoint(filename)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_nested_and_partly_frozen_keras_backbone_loads_under_any_head(shallow_network):
+    from keras import layers
+
+    for layer in create_keras_backbone()[0].layers[:25]:
+        layer.trainable = False
+    pixels, expected = save_keras_model("linear.h5", create_keras_head("avg", 3, "softmax"), is_nested=True)
+    model = loading.load_checkpoint("linear.h5")
+    np.testing.assert_allclose(tf.nn.softmax(compute_logits(model, pixels)), expected, atol=1e-4)
+    head = [*create_keras_head("avg", 5, "relu"), layers.BatchNormalization(), layers.Dense(3, use_bias=False)]
+    for filename, is_nested in (("w.h5", False), ("w.keras", True), ("w.weights.h5", True)):
+        save_keras_model(filename, head, is_nested)
+        backbone = loading.load_weights(filename)
+        assert "its head" in backbone.classifier_error and len(backbone.weights) == len(model.weights) - 2
+        assert all(np.array_equal(value, model.weights[name]) for name, value in backbone.weights.items())

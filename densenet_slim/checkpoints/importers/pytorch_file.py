@@ -24,7 +24,7 @@ from densenet_slim.utils.errors import UserError
 MAX_PICKLE_BYTES = 32 << 20
 MAX_DIRECTORY_BYTES = 4 << 20  # of the zip archive's list of entries
 MAX_STORAGE_BYTES = 400 << 20  # of the tensors that are read, which excludes an optimizer's
-MAX_STEPS = 500_000  # pickle opcodes, plus the values visited afterwards
+MAX_STEPS = 250_000  # pickle opcodes, plus the values visited afterwards
 _MAX_STRING_LENGTH = 300
 _FLOATS = {"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16"}
 _ITEM_SIZES = {"Double": 8, "Float": 4, "Half": 2, "BFloat16": 2, "Long": 8, "Int": 4, "Short": 2, "ComplexFloat": 8}
