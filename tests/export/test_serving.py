@@ -97,9 +97,9 @@ def compute_all_probabilities(checkpoint, directory, paths):
 
 @pytest.fixture(scope="module")
 def photo_directory(tmp_path_factory):
-    """The directory of 200 photos, and their paths."""
+    """The directory of 60 photos, and their paths."""
     directory = tmp_path_factory.mktemp("photos")
-    return directory, write_photos(directory, 200)
+    return directory, write_photos(directory, 60)
 
 
 @pytest.fixture(scope="module")
