@@ -10,6 +10,9 @@ os.environ.setdefault("TEST_GPU_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES",
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # On small matrices, BLAS threads that spin while other tests use the cores take ten times as long.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The same XLA programs, without LLVM's optimization passes, which take half of the time to compile them for a CPU.
+os.environ.setdefault("TEST_USER_XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ['TEST_USER_XLA_FLAGS']}"
 # By default, matplotlib would index the system's fonts again under each test's XDG_CACHE_HOME.
 os.environ.setdefault("MPLCONFIGDIR", os.path.join(os.path.dirname(__file__), "..", ".pytest_cache", "matplotlib"))
 startup.configure_command()  # TensorFlow is imported during collection, which xdist's controller skips

@@ -1,10 +1,11 @@
 """Builds the inference kernels as on a processor with AVX-512 and bfloat16. Run it with an empty XDG_CACHE_HOME.
 
 `compile` prints their assembly for the target in NUMBA_CPU_NAME. `emulate` runs them on this processor, with the two
-bfloat16 instructions replaced by generic IR, and compares them with the unfolded network.
+bfloat16 instructions replaced by generic IR, on the pickled (graph, pixels, expected logits) tuples in stdin.
 """
 
 import os
+import pickle
 import sys
 from unittest import mock
 
@@ -21,8 +22,6 @@ with mock.patch.object(hardware, "has_cpu_feature", return_value=True):
         inference_executor,
         inference_kernels,
     )
-    from densenet_slim.graph import folding
-    from tests.helpers.export import compute_reference_logits, make_images, make_model
 
 
 def print_assembly():
@@ -48,10 +47,7 @@ def emit_emulated_multiply_add(builder, is_bfloat16, total, left, right):
 @mock.patch.object(matrix, "_emit_multiply_add", emit_emulated_multiply_add)
 def check_emulated_kernels():
     assert inference_kernels.ROWS == 7
-    for variant in ("bottleneck", "plain", "imagenet"):
-        model = make_model(variant)
-        graph, pixels = folding.fold_checkpoint(model), make_images(model.card, 5)
-        expected = compute_reference_logits(model, pixels)
+    for graph, pixels, expected in pickle.load(sys.stdin.buffer):
         for dtype, tolerance in (("float32", 2e-5), ("bfloat16", 0.05)):
             logits = inference_executor.CpuExecutor(graph, dtype).logits(pixels)
             np.testing.assert_allclose(logits, expected, atol=tolerance)

@@ -2,13 +2,16 @@
 
 import os
 import pathlib
+import pickle
 import re
 import subprocess
 import sys
 
 import pytest
 
+from densenet_slim.graph import folding
 from densenet_slim.utils import hardware
+from tests.helpers.export import get_reference
 
 pytestmark = [
     pytest.mark.slow,
@@ -17,17 +20,17 @@ pytestmark = [
 ]
 
 
-def run_script(action, cache_directory, **environment):
+def run_script(action, cache_directory, stdin=b"", **environment):
     result = subprocess.run(
         [sys.executable, "-m", "tests.backends.run_avx512", action],
         cwd=pathlib.Path(__file__).parents[2],
         env=os.environ | {"XDG_CACHE_HOME": str(cache_directory)} | environment,
         capture_output=True,
-        text=True,
+        input=stdin,
         timeout=600,
     )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout.decode()
 
 
 def test_kernels_compile_to_bfloat16_instructions(tmp_path):
@@ -37,4 +40,6 @@ def test_kernels_compile_to_bfloat16_instructions(tmp_path):
 
 
 def test_emulated_kernels_match_the_unfolded_network(tmp_path):
-    run_script("emulate", tmp_path)
+    references = map(get_reference, ("bottleneck", "plain", "imagenet"))
+    cases = [(folding.fold_checkpoint(model), pixels[:5], logits[:5]) for model, pixels, logits in references]
+    run_script("emulate", tmp_path, pickle.dumps(cases), NUMBA_OPT="0")  # as inference_compiler sets it

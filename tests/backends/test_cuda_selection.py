@@ -13,12 +13,13 @@ from densenet_slim.nets.specs import DENSENET121, SlimSpec, get_spec
 from densenet_slim.training.config import planning
 from densenet_slim.training.distribution import Cluster
 from densenet_slim.training.run_directory import resuming
-from densenet_slim.training.trainer import train_model
+from densenet_slim.training.trainer import create_loop, train_model
 from densenet_slim.utils import gpu
 from densenet_slim.utils.errors import UserError
 from tests.helpers import stand_in_backends as stand_ins
 from tests.helpers import triton_interpreter
-from tests.helpers.training import FAST_XLA_COMPILATION, make_options, run_training
+from tests.helpers.caches import create_cache
+from tests.helpers.training import make_options, run_training
 
 SPEC = dataclasses.replace(get_spec("densenet_7_12"), blocks=(1, 2))
 PASSES = (trial.Pass((4, 8, 8, 3), is_training=True),)
@@ -28,8 +29,7 @@ WORKLOAD = Workload(10, 10**6, 10**5, is_training=True)
 @pytest.fixture(autouse=True)
 def fake_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "get_compute_capability", lambda: 90)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("XLA_FLAGS", FAST_XLA_COMPILATION["XLA_FLAGS"])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(create_cache(tmp_path / "cache")))
 
 
 def create_gpu_cluster():
@@ -72,7 +72,10 @@ def test_after_a_failed_trial_the_run_finishes_on_xla(candidate, reason, color_r
     settings = {"precision": "float16", "xla": True, "model_name": "densenet_7_12", "optimizer": "nesterov"}
     options = make_options(color_records, tmp_path / "run", max_number_of_steps=2, **settings)
     with caplog.at_level("INFO", "absl"):
-        assert train_model(options, create_gpu_cluster()).step == 2
+        if reason == "crashed":
+            assert train_model(options, create_gpu_cluster()).step == 2
+        else:  # the plan, and so the steps, would be the same
+            create_loop(options, create_gpu_cluster(), options.train_dir)
     [line] = [message for message in caplog.messages if message.startswith("Using the xla backend, because")]
     assert reason in line and "\n" not in line and "XLA, xla backend" in caplog.text
     monkeypatch.delattr(selection, "_run_trial")

@@ -20,12 +20,15 @@ def run_on_gpu():
     ):
         pytest.skip("needs an NVIDIA GPU")
 
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": devices, "PYTHON": sys.executable}
+    environment["XLA_FLAGS"] = os.environ["TEST_USER_XLA_FLAGS"]
+
     def run_script(*arguments, **flags):
         command = [*map(str, arguments), *(f"--{name}={value}" for name, value in flags.items())]
         process = subprocess.run(
             command if command[0].endswith(".sh") else [sys.executable, *command],
             cwd=ROOT,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": devices, "PYTHON": sys.executable},
+            env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -23,8 +23,6 @@ from tests.helpers.forked_command import ForkedCommand
 ROOT = pathlib.Path(__file__).parent.parent.parent
 TINY = "densenet_bc_10_4"
 DEFAULT_FLAGS = {"model_name": TINY, "batch_size": 8, "precision": "float32", "validation_fraction": 0}
-# The same XLA programs, without LLVM's optimization passes, which take half of the time to compile them for a CPU.
-FAST_XLA_COMPILATION = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def make_images(directory, counts=(16, 16, 16), side=16, seed=0):
@@ -60,15 +58,11 @@ def run_training(data, directory, **settings):
     return read_tensors(directory)
 
 
-def run_xla_training(data, directory, on_gpu=False, **settings):
-    """`run_training` in a process with FAST_XLA_COMPILATION. `on_gpu` runs the GPU's program on the CPU."""
-    train = functools.partial(train_on_cpu, make_options(data, directory, **settings), on_gpu)
-    wait_for_exit(ForkedCommand([], os.environ | FAST_XLA_COMPILATION, train))
+def run_optimized_xla_training(data, directory, **settings):
+    """`run_training` in a process with the LLVM optimization passes that conftest.py disables."""
+    train = functools.partial(train_model, make_options(data, directory, **settings))
+    wait_for_exit(ForkedCommand([], os.environ | {"XLA_FLAGS": os.environ["TEST_USER_XLA_FLAGS"]}, train))
     return read_tensors(directory)
-
-
-def train_on_cpu(options, on_gpu):
-    train_model(options, Cluster(tf.distribute.OneDeviceStrategy("CPU:0"), on_gpu=True) if on_gpu else None)
 
 
 def read_tensors(directory):

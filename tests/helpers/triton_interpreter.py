@@ -1,6 +1,7 @@
 """Runs the CUDA backend's programs in Triton's interpreter, in a subprocess that never imports TensorFlow."""
 
 import atexit
+import dataclasses
 import functools
 import os
 import pickle
@@ -63,6 +64,10 @@ def _interpret_program(program, inputs):
 
 
 if __name__ == "__main__":
+    from triton.runtime.interpreter import interpreter_builder
+
+    # Without its `debug` option, Triton computes each overflow check and then discards it.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     while sys.stdin.buffer.peek():
         pickle.dump(_interpret_program(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import re
 import subprocess
 import sys
@@ -16,7 +17,18 @@ from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.data import factory
 from densenet_slim.nets import functional, nets_factory
 from tests.helpers.data import encode_image, make_noise, make_slim_example, private_cache, run_convert, write_records  # noqa: F401
-from tests.helpers.training import ROOT, TINY, read_tensors, run_training, start_script, start_training, wait_for_exit
+from tests.helpers.training import (
+    ROOT,
+    TINY,
+    fork_script,
+    fork_training,
+    read_tensors,
+    run_command_line,
+    run_training,
+    start_script,
+    start_training,
+    wait_for_exit,
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +67,7 @@ def test_slims_command_lines_on_slims_records(fashion_records, tmp_path):
     )
     assert "Recipe: slim" in output and re.search(r"global step 150: loss = \d\.\d{4} \(\d\.\d{3} sec/step\)", output)
     output = wait_for_exit(
-        start_script(
+        fork_script(
             "eval_image_classifier.py",
             checkpoint_path=directory,
             eval_dir=directory,
@@ -66,7 +78,7 @@ def test_slims_command_lines_on_slims_records(fashion_records, tmp_path):
     accuracy = json.loads((directory / "metrics.json").read_text())["accuracy"]
     assert accuracy > 0.2 and "eval/Accuracy[" in output
     wait_for_exit(
-        start_script("export_inference_graph.py", checkpoint_path=directory, output_file=frozen_path, **common_flags)
+        fork_script("export_inference_graph.py", checkpoint_path=directory, output_file=frozen_path, **common_flags)
     )
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tf.import_graph_def(tf.compat.v1.GraphDef.FromString(frozen_path.read_bytes()), name="")
@@ -108,24 +120,30 @@ def test_moving_statistics_converge_in_a_short_run(fashion_records, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("start", "flags", "message"),
     [
-        ({"model_name": "densenet_bc_20_12"}, "must be a positive multiple of 6; try 16 or 22"),
-        ({"num_clones": 3}, "--num_clones=3, but there are"),
-        ({"checkpoint_path": "nowhere"}, "no checkpoint at"),
+        (start_training, {"model_name": "densenet_bc_20_12"}, "must be a positive multiple of 6; try 16 or 22"),
+        (fork_training, {"num_clones": 3}, "--num_clones=3, but there are"),
+        (start_training, {"checkpoint_path": "nowhere"}, "no checkpoint at"),
     ],
 )
 @pytest.mark.slow
-def test_bad_input_is_one_line(color_records, tmp_path, flags, message):
-    output = wait_for_exit(start_training(color_records, tmp_path, **flags), 1)
+def test_bad_input_is_one_line(color_records, tmp_path, start, flags, message):
+    output = wait_for_exit(start(color_records, tmp_path, **flags), 1)
     assert output.startswith("error: ") and output.count("\n") == 1 and message in output
 
 
-def start_shell_script(script, *arguments, cwd):
+def start_shell_script(script, *arguments, python=sys.executable):
     command = [ROOT / "scripts" / script, *map(str, arguments)]
-    return subprocess.Popen(
-        command, cwd=cwd, env=os.environ | {"PYTHON": sys.executable}, stdout=-1, stderr=-2, text=True
-    )
+    return subprocess.Popen(command, env=os.environ | {"PYTHON": python}, stdout=-1, stderr=-2, text=True)
+
+
+def record_command_line(script, *arguments):
+    """Returns the Python command that a shell script would run."""
+    recorder = pathlib.Path("recorder.sh").absolute()
+    recorder.write_text('#!/usr/bin/env bash\nprintf "%q " python "$@"\n')
+    recorder.chmod(0o700)
+    return wait_for_exit(start_shell_script(script, *arguments, python=str(recorder)))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +155,8 @@ def start_shell_script(script, *arguments, cwd):
     ],
 )
 @pytest.mark.slow
-def test_the_papers_scripts_start(tmp_path, name, file_names, batch):
+def test_the_papers_scripts_start(tmp_path, monkeypatch, name, file_names, batch):
+    monkeypatch.chdir(tmp_path)
     for file in file_names:
         write_records(
             tmp_path / file, [make_slim_example(encode_image(make_noise(index)), index + 1) for index in range(5)]
@@ -147,7 +166,7 @@ def test_the_papers_scripts_start(tmp_path, name, file_names, batch):
         "--max_number_of_steps=2",
         f"--train_image_size={8 if batch == 64 else 65}",
     ]
-    output = wait_for_exit(start_shell_script(f"train_{name}.sh", ".", "run", *small_run_flags, cwd=tmp_path))
+    output = run_command_line(record_command_line(f"train_{name}.sh", ".", "run", *small_run_flags))
     assert "Recipe: paper" in output and f"Global batch: {batch}" in output
     assert read_tensors(tmp_path / "run")["global_step"] == 2
 
@@ -155,5 +174,6 @@ def test_the_papers_scripts_start(tmp_path, name, file_names, batch):
 @pytest.mark.parametrize(
     "script", sorted(path.name for path in ROOT.glob("scripts/*.sh") if "\nrequire_arguments " in path.read_text())
 )
-def test_a_script_without_its_arguments_shows_its_usage(script, tmp_path):
-    assert f"scripts/{script} " in wait_for_exit(start_shell_script(script, "--help", cwd=tmp_path), 2)
+def test_a_script_without_its_arguments_shows_its_usage(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert f"scripts/{script} " in wait_for_exit(start_shell_script(script, "--help"), 2)

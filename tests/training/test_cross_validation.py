@@ -177,7 +177,7 @@ def test_replaying_an_api_run_gives_identical_weights(color_records, tmp_path, m
     loop = trainer.create_loop(options, Cluster(), directory)
     flag_file.write_flag_file(directory, loop.plan, loop.step)
     lines = set((tmp_path / "run/flags.txt").read_text().splitlines())
-    assert set(text.splitlines()) - lines == {"--num_epochs=1.0"} and "--num_epochs=2" in lines
+    assert set(text.splitlines()) - lines == {"--num_epochs=1.0"} and "--num_epochs=2.0" in lines
     assert f"# Before step {loop.step}: --num_epochs=1.0" in lines
 
 

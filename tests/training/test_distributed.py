@@ -1,20 +1,17 @@
+import functools
 import json
 import os
-import pickle
 import signal
 import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import densenet_slim
-from densenet_slim.training import distribution
+from densenet_slim.training import distribution, trainer
 from densenet_slim.utils.errors import UserError
+from tests.helpers.forked_command import ForkedCommand
 from tests.helpers.training import (
-    FAST_XLA_COMPILATION,
-    ROOT,
     assert_close,
     create_plan,
     fork_training,
@@ -72,7 +69,7 @@ def accumulated_tensors(color_records, smooth_flags, tmp_path_factory):
 @pytest.mark.slow
 def test_two_clones_equal_two_accumulated_passes(color_records, smooth_flags, accumulated_tensors, tmp_path, xla):
     flags = {"num_clones": 2, "clone_on_cpu": True, "batch_size": 4, "xla": xla}
-    wait_for_exit(fork_training(color_records, tmp_path, FAST_XLA_COMPILATION, **flags, **smooth_flags))
+    wait_for_exit(fork_training(color_records, tmp_path, **flags, **smooth_flags))
     assert_close(read_tensors(tmp_path), accumulated_tensors, 1e-4)
 
 
@@ -82,20 +79,13 @@ def create_worker_environments():
     return [{"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": n}})} for n in (0, 1)]
 
 
-WORKER = """
-import os, pickle, sys
-from densenet_slim.cli import startup
-startup.import_tensorflow()
-import numpy as np
-from densenet_slim.training import distribution, trainer
-options = pickle.loads(bytes.fromhex(sys.argv[1]))
-distribution.configure_process(options)
-cluster = distribution.create_cluster(options)
-loop = trainer.create_loop(options, cluster, options.train_dir)
-loop.run()
-np.savez(sys.argv[2], **loop.state.to_tensors(cluster.strategy))
-cluster.all_gather(0)
-"""
+def run_worker(options, state_path):
+    distribution.configure_process(options)
+    cluster = distribution.create_cluster(options)
+    loop = trainer.create_loop(options, cluster, options.train_dir)
+    loop.run()
+    np.savez(state_path, **loop.state.to_tensors(cluster.strategy))
+    cluster.all_gather(0)
 
 
 @pytest.mark.slow
@@ -104,9 +94,9 @@ def test_two_workers_end_equal_and_as_one_process_would(color_records, tmp_path)
     for index, env in enumerate(create_worker_environments()):
         directory = tmp_path / f"directory{index}"
         directory.mkdir()
-        train_options = pickle.dumps(make_options(color_records, directory, batch_size=4, **SGD)).hex()
-        command = [sys.executable, "-c", WORKER, train_options, str(tmp_path / f"{index}.npz")]
-        workers.append(subprocess.Popen(command, cwd=ROOT, env=os.environ | env, stdout=-1, stderr=-2, text=True))
+        options = make_options(color_records, directory, batch_size=4, **SGD)
+        train = functools.partial(run_worker, options, tmp_path / f"{index}.npz")
+        workers.append(ForkedCommand([], os.environ | env, train))
     for worker in workers:
         wait_for_exit(worker)
     assert_close(dict(np.load(tmp_path / "0.npz")), dict(np.load(tmp_path / "1.npz")))
@@ -123,9 +113,10 @@ def test_two_workers_end_equal_and_as_one_process_would(color_records, tmp_path)
 
 @pytest.mark.slow
 def test_workers_stop_together_and_finish_after_one_is_killed(color_records, tmp_path):
-    def start_workers(last, start=fork_training):
+    def start_workers(last, start_chief=fork_training):
         flags = {"recipe": "slim", "save_interval_secs": 0.1, "max_number_of_steps": last, "backend": "tensorflow"}
-        return [start(color_records, tmp_path, env, **flags) for env in create_worker_environments()]
+        launchers = zip((start_chief, fork_training), create_worker_environments(), strict=True)
+        return [start(color_records, tmp_path, env, **flags) for start, env in launchers]
 
     chief, other = start_workers(10**6)
     wait_for_output(other, "global step 20:")

@@ -156,10 +156,10 @@ def test_a_corrupt_record_is_named(color_records, paused_dir, tmp_path):
     assert load_step(paused_dir) == 10
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(("signal_number", "start"), [(signal.SIGTERM, fork_training), (signal.SIGINT, start_training)])
 @pytest.mark.slow
-def test_a_signal_saves_and_a_second_trainer_is_rejected(color_records, tmp_path, signal_number):
-    process = start_training(color_records, tmp_path, recipe="slim", backend="tensorflow")
+def test_a_signal_saves_and_a_second_trainer_is_rejected(color_records, tmp_path, signal_number, start):
+    process = start(color_records, tmp_path, recipe="slim", backend="tensorflow")
     try:
         assert wait_for_output(process, "global step 10: loss = ").startswith(
             TINY
@@ -175,12 +175,12 @@ def test_a_signal_saves_and_a_second_trainer_is_rejected(color_records, tmp_path
 @pytest.mark.slow
 def test_ten_kills_change_nothing(color_records, tmp_path):
     """Every other kill waits for a save to be under way."""
-    flags = SETTINGS | {"num_epochs": 150, "validation_fraction": 0.1, "validate_every_epochs": 20}
+    flags = SETTINGS | {"num_epochs": 25, "validation_fraction": 0.1, "validate_every_epochs": 5}
     generator, directory, kills_during_save = random.Random(0), tmp_path / "killed", 0
     for kill in range(10):
-        process = fork_training(color_records, directory, save_interval_secs=0.05, **flags)
-        wait_for_output(process, "global step")
-        time.sleep(generator.uniform(0.1, 0.3))
+        process = fork_training(color_records, directory, save_interval_secs=1e-6, log_every_n_steps=1, **flags)
+        for _ in range(generator.randint(3, 8)):  # at most 80 of the 131 steps
+            wait_for_output(process, "global step")
         while kill % 2 and not (directory / ".saving").exists() and process.poll() is None:
             pass
         time.sleep(generator.uniform(0, 0.004))

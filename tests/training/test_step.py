@@ -27,8 +27,9 @@ from tests.helpers.training import (
     assert_close,
     make_options,
     read_metrics,
+    read_tensors,
+    run_optimized_xla_training,
     run_training,
-    run_xla_training,
 )
 
 tf1 = tf.compat.v1
@@ -175,8 +176,8 @@ def default_backend_tensors(color_records, tmp_path_factory):
     ("train", "changes"),
     [
         (run_training, {"memory_efficient": True}),
-        (run_training, {"xla": True}),
-        (run_xla_training, {"xla": True, "memory_efficient": True}),
+        (run_optimized_xla_training, {"xla": True}),
+        (run_training, {"xla": True, "memory_efficient": True}),
     ],
     ids=["memory_efficient", "xla", "both"],
 )
@@ -188,10 +189,11 @@ def test_other_backends_take_the_same_steps(color_records, default_backend_tenso
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.slow
 def test_the_gpus_program_learns_in_half_precision(color_records, tmp_path, precision):
-    settings = {"precision": precision, "num_epochs": 8, "validation_fraction": 0.25}
-    actual = run_xla_training(color_records, tmp_path, on_gpu=True, xla=True, **settings)
+    settings = {"precision": precision, "num_epochs": 8, "validation_fraction": 0.25, "train_image_size": 8}
+    cluster = Cluster(tf.distribute.OneDeviceStrategy("CPU:0"), on_gpu=True)
+    trainer.train_model(make_options(color_records, tmp_path, xla=True, **settings), cluster)
     assert read_metrics(tmp_path)[-1]["validation_accuracy"] == 1
-    assert {value.dtype.name for value in actual.values() if value.ndim} == {"float32"}
+    assert {value.dtype.name for value in read_tensors(tmp_path).values() if value.ndim} == {"float32"}
 
 
 @pytest.mark.slow
