@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from benchmarks.processes import Command
 
 WEIGHTS, UNTUNED_WEIGHTS = "densenet121.tv_in1k", "densenet201.tv_in1k"
+IMAGE_SIZES = {WEIGHTS: 224, UNTUNED_WEIGHTS: 320}  # for prediction
 # Huge pages, and freed memory kept: PyTorch would otherwise fault its tensors in again at every step.
 TUNED_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 34}"
 # Ours are shorter, so that both sides of a long run end at about the same time.

@@ -1,6 +1,7 @@
 """The suites' input files. Each is created in the work directory on first use, and then kept."""
 
 import functools
+import itertools
 import pathlib
 import shutil
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.context import UNTUNED_WEIGHTS, WEIGHTS, BenchmarkContext, create_command
+from benchmarks.context import IMAGE_SIZES, UNTUNED_WEIGHTS, WEIGHTS, BenchmarkContext, create_command
 from benchmarks.processes import Command, run_to_completion
 
 InputFn = Callable[[BenchmarkContext], pathlib.Path]
@@ -77,6 +78,22 @@ def prepare_photo_copies(context: BenchmarkContext, directory: pathlib.Path) -> 
     """PHOTO_COPY_COUNT copies of the photos, each in a class directory."""
     for index in range(PHOTO_COPY_COUNT):
         shutil.copytree(context.photo_dir, directory / str(index))
+
+
+@_cache_directory
+def prepare_classified_photos(context: BenchmarkContext, directory: pathlib.Path) -> None:
+    """3,000 copies of the photos, as I/J/K.jpg: 300 in each directory I, and 10 in each J."""
+    for indices, path in zip(np.ndindex(10, 30, 10), itertools.cycle(sorted(context.photo_dir.iterdir()))):
+        (target := directory.joinpath(*map(str, indices)).with_suffix(".jpg")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target)
+
+
+@_cache_directory
+def prepare_runtime_models(context: BenchmarkContext, directory: pathlib.Path) -> None:
+    """WEIGHTS/timm_float.onnx for each entry of IMAGE_SIZES. The runtimes keep their optimized models beside it."""
+    for weights, size in IMAGE_SIZES.items():
+        flags = [f"--output_dir={directory / weights}", f"--model={weights}", f"--image_size={size}"]
+        run_to_completion(Command([context.peer_python, "-m", "benchmarks.peers.timm_export", *flags]))
 
 
 @_cache_directory

@@ -9,7 +9,7 @@ import sys
 from benchmarks.processes import ROOT
 
 _OUR_PACKAGES = ("tensorflow", "numba", "onnxruntime", "ai-edge-litert")
-_PEER_PACKAGES = ("torch", "timm", "keras")
+_PEER_PACKAGES = ("torch", "timm", "keras", "openvino")
 _MEASURED_PATHS = ("densenet_slim", "nets", "benchmarks/*.py")
 
 

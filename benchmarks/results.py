@@ -5,7 +5,7 @@ import json
 import pathlib
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from benchmarks.processes import ROOT
@@ -36,9 +36,20 @@ class Comparison:
 
 def select_best_peer_settings(comparisons: Iterable[Comparison]) -> list[Comparison]:
     """Returns, for each case and peer, the comparison in which our median ratio is lowest."""
-    groups: dict[tuple[str, str], list[Comparison]] = {}
+    return _select_lowest_ratios(comparisons, lambda comparison: (comparison.case, comparison.peer))
+
+
+def select_fastest_peers(comparisons: Iterable[Comparison]) -> list[Comparison]:
+    """Returns, for each case, the comparison in which our median ratio is lowest."""
+    return _select_lowest_ratios(comparisons, lambda comparison: comparison.case)
+
+
+def _select_lowest_ratios(
+    comparisons: Iterable[Comparison], get_key: Callable[[Comparison], object]
+) -> list[Comparison]:
+    groups: dict[object, list[Comparison]] = {}
     for comparison in comparisons:
-        groups.setdefault((comparison.case, comparison.peer), []).append(comparison)
+        groups.setdefault(get_key(comparison), []).append(comparison)
     return [min(group, key=lambda item: statistics.median(item.compute_ratios() or [0])) for group in groups.values()]
 
 

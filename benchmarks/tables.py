@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import machine
 from benchmarks.processes import ROOT
-from benchmarks.results import Comparison, get_results_path, select_best_peer_settings
+from benchmarks.results import Comparison, get_results_path, select_best_peer_settings, select_fastest_peers
 
 PAGES = (ROOT / "docs" / "benchmarks.md", ROOT / "README.md")
 _BLOCK_PATTERN = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
@@ -64,20 +64,17 @@ def format_blocks(results: dict[str, Any]) -> dict[str, str]:
         ValueError: If the suites were measured with different versions of densenet-slim or of a package.
     """
     suites = results["suites"]
-    versions = {
-        name: ", ".join(f"{package} {version}" for package, version in suite["versions"].items())
-        for name, suite in suites.items()
-    }
-    if len(set(versions.values())) != 1:
-        raise ValueError(f"the suites have different versions; rerun or delete the older ones: {versions}")
+    versions = dict.fromkeys(entry for suite in suites.values() for entry in suite["versions"].items())
+    if len(dict(versions.keys())) < len(versions):
+        raise ValueError(f"the suites have different versions; rerun or delete the older ones: {sorted(versions)}")
     rows = {
         name: select_best_peer_settings(Comparison(**fields) for fields in suite["comparisons"])
         for name, suite in suites.items()
     }
-    headline_rows = (row for suite_rows in rows.values() for row in suite_rows if row.is_headline)
+    headline_rows = select_fastest_peers(row for suite_rows in rows.values() for row in suite_rows if row.is_headline)
     commits = ", ".join(dict.fromkeys(suite["commit"] for suite in suites.values()))
     return {name: format_table(suite_rows) for name, suite_rows in rows.items()} | {
-        "conditions": f"{results['hardware']}. Commit {commits}.\n{versions.popitem()[1]}.",
+        "conditions": f"{results['hardware']}. Commit {commits}.\n{', '.join(map(' '.join, versions))}.",
         "headline": f"On {results['hardware']}:\n\n{format_table(headline_rows, _HEADLINE_COLUMNS)}",
     }
 

@@ -31,9 +31,9 @@ class _ImageReader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def write_float_model(model: torch.nn.Module, path: pathlib.Path) -> None:
-    """Exports `model` for one image of its default size."""
-    image = torch.zeros(1, *timm.data.resolve_model_data_config(model)["input_size"])
+def write_float_model(model: torch.nn.Module, path: pathlib.Path, image_size: int) -> None:
+    """Exports `model` for one image."""
+    image = torch.zeros(1, 3, image_size, image_size)
     torch.onnx.export(model, (image,), path, dynamo=False, input_names=[INPUT])
 
 
@@ -71,12 +71,13 @@ def main() -> None:
     parser.add_argument("--output_dir", type=pathlib.Path, required=True)
     parser.add_argument("--images", type=pathlib.Path, help="A directory of photos. Without it, int8 is skipped.")
     parser.add_argument("--model", default="densenet121.tv_in1k")
+    parser.add_argument("--image_size", type=int, default=224)
     flags = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
     flags.output_dir.mkdir(parents=True, exist_ok=True)
     float_path, int8_path = flags.output_dir / FLOAT_FILE, flags.output_dir / INT8_FILE
     model = timm.create_model(flags.model, pretrained=True).eval()
-    write_float_model(model, float_path)
+    write_float_model(model, float_path, flags.image_size)
     if flags.images:
         images = load_images(model, flags.images)
         write_int8_model(float_path, int8_path, images[::2])
