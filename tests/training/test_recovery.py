@@ -179,7 +179,7 @@ def test_ten_kills_change_nothing(color_records, tmp_path):
     generator, directory, kills_during_save = random.Random(0), tmp_path / "killed", 0
     for kill in range(10):
         process = fork_training(color_records, directory, save_interval_secs=1e-6, log_every_n_steps=1, **flags)
-        for _ in range(generator.randint(3, 8)):  # at most 80 of the 131 steps
+        for _ in range(generator.randint(3, 8)):  # at most 80 of about 120 steps
             wait_for_output(process, "global step")
         while kill % 2 and not (directory / ".saving").exists() and process.poll() is None:
             pass
