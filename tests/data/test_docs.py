@@ -1,4 +1,4 @@
-"""Runs the examples of docs/data.md."""
+"""Runs the examples of docs/slim.md that read and add data sets."""
 
 import os
 import pathlib
@@ -24,9 +24,9 @@ from tests.helpers.training import run_command_line
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def read_example(section, language):
-    text = (ROOT / "docs" / "data.md").read_text().split(f"\n## {section}\n")[1]
-    return re.search(f"```{language}\n(.*?)```", text, re.DOTALL)[1]
+def read_example(section, language, index=0):
+    text = (ROOT / "docs" / "slim.md").read_text().split(f"\n## {section}\n")[1]
+    return re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)[index]
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_the_get_dataset_example(tmp_path, monkeypatch):
     run_convert(tmp_path / "photos", tmp_path / "data" / "photos")
     monkeypatch.chdir(tmp_path)
     namespace = {}
-    exec(read_example("Stored format", "python"), namespace)
+    exec(read_example("Slim's Python API", "python", 1), namespace)
     dataset = namespace["dataset"]
     assert (dataset.num_samples, dataset.class_names, len(list(dataset.all_encoded()))) == (18, ["cat", "dog"], 18)
 
