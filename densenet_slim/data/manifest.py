@@ -10,9 +10,10 @@ from densenet_slim import tasks
 from densenet_slim.data import identity
 from densenet_slim.data.settings import DataSettings
 from densenet_slim.tasks.base import Task
-from densenet_slim.tasks.label_parsing import LabelCells
+from densenet_slim.tasks.label_parsing import BLANK, LabelCells
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import UserError
+from densenet_slim.utils.text import normalize_cell
 
 CHUNK_SIZE = 8  # rows per task of the thread pool
 UNLISTED = ""  # the split of an image that the split lists omit
@@ -64,7 +65,9 @@ class Manifest:
         columns = self.task.format_cells(self.labels)
         paths = (name.removeprefix(os.path.join(directory, "")).replace(os.sep, "/") for name in self.names)
         yield ["path", *columns, "split", "group"]
-        yield from zip(paths, *columns.values(), self.splits, self.groups or [""] * len(self.labels), strict=True)
+        groups = self.groups or [""] * len(self.labels)
+        cells = (group if parse_group(group.strip(), is_manifest=True) == group else f"'{group}" for group in groups)
+        yield from zip(paths, *columns.values(), self.splits, cells, strict=True)
 
     def list_csv_flags(self) -> list[str]:
         """Returns the flags without which that CSV is not read as this manifest."""
@@ -83,6 +86,13 @@ class Manifest:
             self.settings.intensity_window
         )
         return flags + ["--group_column=none"] * (not self.settings.detects_groups)
+
+
+def parse_group(cell: str, is_manifest: bool) -> str:
+    """Returns the group id in a table's `cell`, or ''. In a manifest, an id after an apostrophe is kept as written."""
+    if is_manifest and cell.startswith("'"):
+        return cell[1:]
+    return "" if cell.lower() in BLANK else normalize_cell(cell)
 
 
 def build_file_manifest(

@@ -102,6 +102,11 @@ def parse_label_sets(cells: LabelCells) -> tuple[list[str], np.ndarray, list[str
     separator = find_separator(cells) or "\0"
     lists = {text: _split_cell(text, separator) for text in set(texts)}
     names = sort_names(name for each in lists.values() for name in each)
+    if set(names) == {"0", "1"} and (vectors := [text for text in texts if len(set(lists[text])) < len(lists[text])]):
+        raise UserError(
+            f"{cells.locate_row(texts.index(vectors[0]))}: {vectors[0]!r} is a vector of 0 and 1, not a list of names; "
+            "write one column for each label, or list the names of the positive labels"
+        )
     if not 0 < len(texts) * len(names) <= MAX_CELLS:
         raise UserError(
             f"{cells.path}: {column!r} has {len(names):,} labels in {len(texts):,} rows; "

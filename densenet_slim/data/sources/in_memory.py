@@ -31,7 +31,9 @@ def store_source(source: Any) -> str:
         columns = {"label": labels} if labels.ndim == 1 else {str(index): x for index, x in enumerate(labels.T)}
         is_array = isinstance(images, np.ndarray) and images.ndim > 2
         source = {"images": images, "labels": labels} if is_array else {"path": images, **columns}
-    if isinstance(source, Mapping) and any(isinstance(x, np.ndarray) and x.ndim > 2 for x in source.values()):
+    values = source.values() if isinstance(source, Mapping) else ()
+    image_array_count = sum(isinstance(x, np.ndarray) and x.ndim > 2 for x in values)
+    if image_array_count > 1 or (image_array_count and len(values) <= 2):  # Only a table has groups and split names.
         arrays: dict[str, Any] = {key: np.asarray(x) for key, x in source.items()}
         arrays = {key: x.astype(str) if x.dtype == object else x for key, x in arrays.items()}
         np.savez(buffer := io.BytesIO(), **arrays)

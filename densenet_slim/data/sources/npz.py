@@ -43,6 +43,8 @@ def read_manifest(path: str, settings: DataSettings) -> Manifest:
     messages = list(messages) + [
         f"Excluded {key!r}, which has no labels." for split, key in image_keys.items() if split not in arrays
     ]
+    if unused_keys := [key for key in keys if key not in (*image_keys.values(), *label_keys.values())]:
+        messages.append(f"Not used: {', '.join(unused_keys)}")
     splits = [split for split, array in arrays.items() for _ in range(len(array))]
     starts, lock = {split: splits.index(split) for split in set(splits)}, threading.Lock()
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from densenet_slim.data.images import decoding
-from densenet_slim.data.manifest import Manifest, build_file_manifest
+from densenet_slim.data.manifest import Manifest, build_file_manifest, parse_group
 from densenet_slim.data.settings import DataSettings
 from densenet_slim.data.sources import path_patterns
 from densenet_slim.data.sources.tables import column_roles, csv_splits, csv_table, related_tables
@@ -15,7 +15,7 @@ from densenet_slim.tasks import label_parsing
 from densenet_slim.utils import files
 from densenet_slim.utils.errors import InapplicableSettingError, UserError
 from densenet_slim.utils.progress import format_truncated_list
-from densenet_slim.utils.text import normalize_cell, normalize_name
+from densenet_slim.utils.text import normalize_name
 
 _SAMPLE_SIZE = 20  # distinct cells by which a column is recognized as naming images
 
@@ -111,7 +111,7 @@ def build_manifest(
     split_columns = _find_split_columns(table, settings, has_splits=splits is not None)
     group_column = column_roles.find_group_column(table, settings)
     candidates = [name for name in image_table.table.columns if name not in (path_column, group_column, *split_columns)]
-    if "label_pattern" in settings.inherited and column_roles.is_manifest(table):
+    if (is_manifest := column_roles.is_manifest(table)) and "label_pattern" in settings.inherited:
         raise InapplicableSettingError("label_pattern", f"{table.path} is a manifest, which has its own labels")
     if settings.label_pattern:
         columns = {"label": path_patterns.match_paths("label_pattern", settings.label_pattern, paths, root)}
@@ -128,8 +128,7 @@ def build_manifest(
         for row, split in zip(rows, parsed, strict=True):
             splits[row] = split
     splits, lists = csv_splits.apply_split_lists(paths, splits, texts, settings)
-    groups = list(map(normalize_cell, table.columns[group_column])) if group_column else []
-    groups = [group if group.lower() not in label_parsing.BLANK else "" for group in groups]
+    groups = [parse_group(cell, is_manifest) for cell in table.columns[group_column]] if group_column else []
     _check_groups(table, groups, splits)
     manifest = build_file_manifest(paths, cells, splits, groups, root, settings)
 
