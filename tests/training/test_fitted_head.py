@@ -13,7 +13,6 @@ from densenet_slim.training.variables import create_random_weights
 from densenet_slim.utils.errors import UserError
 from tests.helpers.data import private_cache  # noqa: F401
 from tests.helpers.training import (
-    TINY,
     assert_close,
     create_plan,
     make_images,
@@ -23,8 +22,6 @@ from tests.helpers.training import (
     run_training,
     save_initial_weights,
 )
-
-HEAD = f"{TINY}/logits/weights"
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +79,7 @@ def test_training_only_the_classifier_takes_no_step_and_reads_no_held_out_image(
 @pytest.mark.slow
 def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial_weights, tmp_path):
     images = make_images(tmp_path / "images", (8, 8, 8))
-    flags = initial_weights | {"num_epochs": 2, "validation_fraction": 0.2, "rotation_degrees": 30}
+    flags = initial_weights | {"fit_head": True, "num_epochs": 2, "validation_fraction": 0.2, "rotation_degrees": 30}
     expected = run_training(images, tmp_path / "whole", **flags)
     assert train_model(make_options(images, tmp_path / "run", on_metrics=lambda row: True, **flags)).step == 0
     for path in (tmp_path / "run").glob("model.ckpt-*"):  # as if it was killed after it had saved best/
@@ -90,6 +87,10 @@ def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial
     (tmp_path / "run" / "checkpoint").unlink()
     result = train_model(make_options(images, tmp_path / "run", **flags))
     assert_close(read_tensors(tmp_path / "run"), expected)
+    initial = read_tensors(initial_weights["checkpoint_path"])
+    changed = {name for name in initial if name in expected and not np.array_equal(initial[name], expected[name])}
+    assert any("/block3/" in name for name in changed)
+    assert not any(part in name for name in changed for part in ("/block1/", "/moving_"))
     assert result.best_step == result.step > 0  # the validation set is too small to select a step
     assert "--checkpoint_path=" in (tmp_path / "run" / "flags.txt").read_text()
     unseen = make_images(tmp_path / "unseen", (2, 2, 2), seed=1)

@@ -199,11 +199,11 @@ def create_plan(
     variables = describe_variables(card, options.seed, weight_decay)
     frozen_names = scopes.select_frozen_variables(list(variables.shapes), options.trainable_scopes)
     weights = restoring.select_restored_weights(options, card, variables, source) if source else {}
+    is_head_only = frozen_names.issuperset(variables.shapes.keys() - {*variables.head_names})
     if resumed_card:
         fits_head = bool(resumed_card.run and resumed_card.run["settings"]["recipe"].get("fit_head"))
     else:
-        fits_head = restoring.should_fit_head(options, card, variables, weights, len(train))
-    is_head_only = frozen_names.issuperset(variables.shapes.keys() - {*variables.head_names})
+        fits_head = restoring.can_fit_head(options, card, variables, weights, len(train)) and is_head_only
     context = dataclasses.replace(context, fits_head=fits_head, is_head_only=is_head_only)
     recipe = recipes.resolve_recipe(name, context, options.overrides)
     if resumed_card and resumed_card.run and _get_recipe_name(resumed_card) == name:

@@ -145,8 +145,10 @@ def _create_finetune_recipe(context: RecipeContext, overrides: Mapping[str, Any]
         recipe, steps = _set_length(base, context, overrides, epochs=5, steps=60)
     elif context.is_head_only:
         recipe, steps = _set_length(base.replace(fit_head=True, head_rate=1), context, overrides, epochs=0, steps=0)
-    else:
-        recipe, steps = _set_length(base.replace(fit_head=True, head_rate=2), context, overrides, epochs=5, steps=60)
+    else:  # The classifier suits the initial statistics. Keeping those also permits small batches, so more updates.
+        base = base.replace(fit_head=True, has_frozen_statistics=True, frozen_fraction=0.5, batch_size=8)
+        base = base.replace(learning_rate=1e-4, norm_rate=3, head_rate=2)
+        recipe, steps = _set_length(base, context, overrides, epochs=2, steps=20)
     return _add_warmup(recipe, context, steps)
 
 

@@ -44,10 +44,10 @@ def select_restored_weights(
     return restored
 
 
-def should_fit_head(
+def can_fit_head(
     options: TrainOptions, card: ModelCard, variables: NetworkVariables, restored: Weights, example_count: int
 ) -> bool:
-    """Returns the default of --fit_head for a new run: whether the classifier is all that is not `restored`.
+    """Returns whether the classifier is all that is not `restored`, and the data is within the limits of a fit.
 
     Raises:
         UserError: If --fit_head is set, and the run has no restored DenseNet to compute embeddings with.
