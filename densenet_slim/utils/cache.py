@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
+import mmap
 import os
 import pathlib
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import google_crc32c
+import numpy as np
 
 from densenet_slim.utils import files
 
-_CHECKSUM_BYTES = 4
+CHECKSUM_BYTES = 4  # they precede the content in an entry's file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +31,15 @@ class Cache:
     def directory(self) -> pathlib.Path:
         return pathlib.Path(files.get_cache_directory(self.kind))
 
-    def read(self, key: Iterable[object]) -> bytes | None:
-        """Returns the entry of `key`, or None if it is absent or corrupt."""
+    def read(self, key: Iterable[object], is_mapped: bool = False) -> Any:
+        """Returns the entry of `key`, or None if it is absent or corrupt. It is bytes, or a uint8 array if mapped."""
         path = self.directory / files.compute_digest(key)
         try:
             with path.open("rb", buffering=0) as file:
-                checksum, content = file.read(_CHECKSUM_BYTES), file.readall()
-        except OSError:
+                checksum = file.read(CHECKSUM_BYTES)
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_mapped else None
+                content = np.frombuffer(mapping, np.uint8)[CHECKSUM_BYTES:] if mapping else file.readall()
+        except (OSError, ValueError):  # an empty file cannot be mapped
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -50,12 +55,16 @@ class Cache:
                 file.writelines([_compute_checksum(name, content), content])
 
     def load_or_build(
-        self, key: Iterable[object], build: Callable[[], bytes], sources: Iterable[pathlib.Path] = ()
-    ) -> bytes:
+        self,
+        key: Iterable[object],
+        build: Callable[[], bytes],
+        sources: Iterable[pathlib.Path] = (),
+        is_mapped: bool = False,
+    ) -> Any:
         """Returns `build()`, or its result from an earlier process. `sources` are the files whose code it runs."""
         source_paths = sorted(sources)
         full_key = [*key, *(path.read_bytes() for path in source_paths)]
-        if (content := self.read(full_key)) is None:
+        if (content := self.read(full_key, is_mapped)) is None:
             content = build()
             if not _is_modified_since_start(source_paths):
                 self.write(full_key, content)
@@ -73,8 +82,8 @@ class Cache:
                 path.unlink(missing_ok=True)
 
 
-def _compute_checksum(name: str, content: bytes) -> bytes:
-    return google_crc32c.extend(google_crc32c.value(name.encode()), content).to_bytes(_CHECKSUM_BYTES, "little")
+def _compute_checksum(name: str, content: Any) -> bytes:
+    return google_crc32c.extend(google_crc32c.value(name.encode()), content).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def _is_modified_since_start(paths: Iterable[pathlib.Path]) -> bool:

@@ -15,6 +15,7 @@ from densenet_slim.graph import folding
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import hardware
+from densenet_slim.utils.cache import Cache
 from tests.helpers import export
 from tests.helpers.evaluation import isolated_directories as isolated_directories
 from tests.helpers.evaluation import make_image, make_model, save_checkpoint
@@ -91,3 +92,14 @@ def test_the_cpu_quota_is_the_lowest_of_the_cgroup_and_its_ancestors(tmp_path, m
 def test_the_cpu_count_respects_the_quota(monkeypatch):
     monkeypatch.setattr(hardware, "read_cpu_quota", lambda: 0.5)
     assert hardware.get_cpu_count() == 1
+
+
+@needs_kernels
+@pytest.mark.parametrize("length", [0, 3, -1])
+def test_a_truncated_program_is_compiled_again(length):
+    save_checkpoint(make_model(), "run")
+    expected = densenet_slim.load_model("run").predict(make_image(0)).logits
+    (path,) = Cache("programs").directory.iterdir()
+    path.write_bytes((content := path.read_bytes())[:length])
+    np.testing.assert_array_equal(densenet_slim.load_model("run").predict(make_image(0)).logits, expected)
+    assert path.read_bytes() == content

@@ -9,6 +9,7 @@ CONVOLUTION, WINOGRAD_2, WINOGRAD_4, SPARSE, AVERAGE_POOL, MAX_POOL = range(6)  
 HAS_AVX512 = hardware.has_cpu_feature("avx512vl")  # its registers hold two vectors a row; AVX2's hold six rows of one
 ROWS = 7 if HAS_AVX512 else 6  # 7 divides the pixel count of every stage of a 224-pixel image
 COLUMNS = 32  # the output channels in a panel of weights: two vectors
+PRODUCT_COLUMNS = COLUMNS if HAS_AVX512 else COLUMNS // 2  # those of one product, whose weights are contiguous
 MAX_POINTS, TILE_SIZE = len(winograd_matrices.F4_INPUT) ** 2, ROWS * COLUMNS
 SPARSE_SIDE = 64  # a SPARSE job's weights are square panels, each of which fills half of the L1 cache
 SPARSE_ROWS = 98  # the pixels that it multiplies by one panel; a divisor of the pixel counts of a 224-pixel image
@@ -29,7 +30,8 @@ class Job(NamedTuple):
     output_width: int = 0
     coefficients: int = -1  # index in `constants` of the scales and then shifts that precede a ReLU on the input, or -1
     taps: int = 0  # index in `tables` of the `depth` offsets, from a row's input offset, that a convolution reads
-    weights: int = 0  # index in `constants` of [panels, points, depth, COLUMNS] words: float32, or pairs of bfloat16
+    weights: int = 0  # index in `constants` of words, which are float32 or pairs of bfloat16
+    # They are [panels, points, products, depth, PRODUCT_COLUMNS].
     # For SPARSE, they are [input panels, output panels, SPARSE_SIDE, SPARSE_SIDE].
     bias: int = 0  # index in `constants`
     relu: bool = False

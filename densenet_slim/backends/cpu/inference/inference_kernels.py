@@ -19,6 +19,7 @@ from densenet_slim.backends.cpu.inference.inference_jobs import (
     FINISHED,
     HAS_AVX512,
     MAX_POOL,
+    PRODUCT_COLUMNS,
     ROWS,
     SPARSE,
     SPARSE_ROWS,
@@ -125,7 +126,9 @@ def _run_convolution(
                     continue
                 for c in range(0, panel_width, LANES):
                     products = sums, p * TILE_SIZE + c, COLUMNS
-                    _multiply_narrow(a, (constants, weights + c, COLUMNS), products, job.depth, False)
+                    _multiply_narrow(
+                        a, (constants, weights + c * job.depth, PRODUCT_COLUMNS), products, job.depth, False
+                    )
             for row in range(first_row, min(first_row + ROWS, job.row_count)):
                 for c in range(panel, panel + panel_width, LANES):
                     _store_row(job, tables, constants, memory, sums, row, c)

@@ -5,6 +5,7 @@ convolution or pool. Input channels whose weights are all zero are omitted from 
 """
 
 import dataclasses
+import hashlib
 import json
 import math
 import pathlib
@@ -20,6 +21,7 @@ from densenet_slim.backends.cpu.inference.inference_jobs import (
     CONVOLUTION,
     HAS_AVX512,
     MAX_POOL,
+    PRODUCT_COLUMNS,
     ROWS,
     SPARSE,
     SPARSE_ROWS,
@@ -34,11 +36,12 @@ from densenet_slim.checkpoints.model_card import LoadedCheckpoint
 from densenet_slim.graph import folding, nodes
 from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.utils import dtypes
-from densenet_slim.utils.cache import Cache
+from densenet_slim.utils.cache import CHECKSUM_BYTES, Cache
 
 _WINOGRAD_VARIANTS = {2: (WINOGRAD_2, F2_KERNEL), 4: (WINOGRAD_4, F4_KERNEL)}  # by the side of an output tile
 _MIN_SPARSE_WIDTH = SPARSE_SIDE  # with fewer output channels, the padding of a panel cancels the gain
 _MIN_WINOGRAD_4_SIDE = 24  # smaller maps have too few tiles to repay the loading of 36 matrices
+_BLOCK_PADDING = 16  # unused channels after those of a dense block
 _CHUNK_PIXELS = 4096  # smaller images are run several at a time, up to this many pixels
 _CACHE = Cache("programs", 1 << 30)
 _JOBS_PER_THREAD = 8  # for each pass, so that threads of unequal speed finish together
@@ -162,22 +165,28 @@ class Program:
         return np.array(jobs, np.int64)
 
     def to_bytes(self) -> bytes:
-        """Returns a line of JSON, followed by the contents of the arrays."""
+        """Returns JSON after its length, and then the arrays, aligned to 64 bytes within a cache entry's file."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         fields = {name: value for name, value in vars(self).items() if name not in arrays}
-        layouts = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
-        return b"".join(
-            [json.dumps([fields, layouts], default=vars).encode(), b"\n", *(x.data for x in arrays.values())]
-        )
+        header = json.dumps([fields, [(name, x.dtype.name, x.shape) for name, x in arrays.items()]], default=vars)
+        parts, size = [len(header).to_bytes(8), header.encode()], CHECKSUM_BYTES + 8 + len(header)
+        for array in arrays.values():
+            parts += [bytes(-size % 64), array.tobytes()]
+            size += -size % 64 + array.nbytes
+        return b"".join(parts)
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Program":
-        offset = content.index(b"\n") + 1
-        fields, layouts = json.loads(content[:offset])
+    def from_buffer(cls, content: Any) -> "Program":
+        """Inverts `to_bytes`. The arrays are views of `content` where that aligns them."""
+        offset = 8 + int.from_bytes(bytes(content[:8]))
+        fields, layouts = json.loads(bytes(content[8:offset]))
         for name, dtype, shape in layouts:
-            fields[name] = allocate_aligned(math.prod(shape), dtype).reshape(shape)
-            fields[name][...] = np.ndarray(shape, dtype, content, offset)
-            offset += fields[name].nbytes
+            offset += -(CHECKSUM_BYTES + offset) % 64
+            fields[name] = array = np.ndarray(shape, dtype, content, offset)
+            if array.ctypes.data % 64:
+                fields[name] = allocate_aligned(array.size, dtype).reshape(shape)
+                fields[name][...] = array
+            offset += array.nbytes
         regions = {name: Region(**fields[name]) for name in ("input", "output")}
         return cls(**fields | regions | {"passes": [Job(*job) for job in fields["passes"]]})
 
@@ -186,14 +195,18 @@ def load_program(checkpoint: LoadedCheckpoint, precision: str) -> Program:
     """Returns the program of a foldable DenseNet. It is cached, because compiling it takes as long as ten images."""
     spec, transform = checkpoint.card.spec, checkpoint.card.transform
     assert isinstance(spec, DenseNetSpec)
-    key = [checkpoint.compute_digest(), topology.list_operations(spec), vars(transform), precision, HAS_AVX512]
+    hasher = hashlib.sha256()
+    for name, value in checkpoint.weights.items():  # in memory order, because copying them would take longer
+        hasher.update(repr((name, value.dtype.str, value.shape, value.strides)).encode())
+        hasher.update(value.ravel("K").data)
+    key = [hasher.digest(), topology.list_operations(spec), vars(transform), precision, HAS_AVX512]
     modules = folding, nodes, inference_jobs, winograd_matrices
     sources = map(pathlib.Path, [__file__, *(str(module.__file__) for module in modules)])
 
     def build() -> bytes:
         return compile_program(folding.fold_checkpoint(checkpoint), precision).to_bytes()
 
-    return Program.from_bytes(_CACHE.load_or_build(key, build, sources))
+    return Program.from_buffer(_CACHE.load_or_build(key, build, sources, is_mapped=True))
 
 
 def compile_program(network: nodes.Graph, precision: str) -> Program:
@@ -239,7 +252,11 @@ class _Compiler:
                 pads = self._get_padding(node)
                 # A padded tensor is read by the next node only, so all of one shape can share their memory.
                 if pads == nodes.NO_PADS or (node.shape, pads) not in by_layout:
-                    by_layout[node.shape, pads] = Region(self.memory_size, self._image_count, *node.shape, pads)
+                    # A stride of a power of two would map a block's pixels to the same cache sets.
+                    stride = node.shape[2] + _BLOCK_PADDING * (isinstance(node, nodes.Concat) and pads == nodes.NO_PADS)
+                    by_layout[node.shape, pads] = Region(
+                        self.memory_size, self._image_count, *node.shape[:2], stride, pads
+                    )
                     self.memory_size += _get_padded_size(by_layout[node.shape, pads].size)
                 regions[node.name] = by_layout[node.shape, pads]
             if isinstance(node, nodes.Concat):
@@ -315,9 +332,9 @@ class _Compiler:
         point_count, run_count, run_length, width = kernel.shape
         kernel = np.pad(kernel, [(0, 0), (0, 0), (0, -run_length % word_size), (0, -width % COLUMNS)])
         taps = np.add.outer(np.arange(run_count) * row_stride, np.arange(0, run_length, word_size)).ravel()
-        kernel = kernel.reshape(point_count, len(taps), word_size, -1, COLUMNS)
-        is_nonzero = kernel.any((0, 2, 3, 4))
-        packed = np.ascontiguousarray(kernel[:, is_nonzero].transpose(3, 0, 1, 4, 2), self._dtype).ravel()
+        kernel = kernel.reshape(point_count, len(taps), word_size, -1, COLUMNS // PRODUCT_COLUMNS, PRODUCT_COLUMNS)
+        is_nonzero = kernel.any((0, 2, 3, 4, 5))
+        packed = np.ascontiguousarray(kernel[:, is_nonzero].transpose(3, 0, 4, 1, 5, 2), self._dtype).ravel()
         job = Job(kind, inputs.size, is_nonzero.sum(), self.tables.add(inputs), self.tables.add(outputs))
         weights, bias = self.constants.add(packed.view(np.float32)), self.constants.add(conv.bias)
         taps_index = self.tables.add(taps[is_nonzero])
