@@ -93,8 +93,10 @@ def _create_loop(weights: str, photo: pathlib.Path, mode: str, batch_size: int =
     return Command([sys.executable, "-m", "benchmarks.predict_loop", *map(str, arguments)])
 
 
-def _measure_loops(context: BenchmarkContext, *commands: Command) -> list[list[float]]:
-    with open_processes(*(command.with_turns(OUR_TURN_SECONDS) for command in commands)) as processes:
+def _measure_loops(
+    context: BenchmarkContext, *commands: Command, turn_seconds: float = OUR_TURN_SECONDS
+) -> list[list[float]]:
+    with open_processes(*(command.with_turns(turn_seconds) for command in commands)) as processes:
         return measure_step_rates(processes, context.repeat_count, context.min_turn_count)
 
 
@@ -107,7 +109,8 @@ def _measure_loaded_models(context: BenchmarkContext, photo: pathlib.Path) -> It
             case, is_headline = f"{title}, {IMAGE_SIZES[weights]} px", (weights, mode) == (WEIGHTS, "network")
             yield Comparison(case, IMAGES_PER_SECOND, rates, runtime, theirs, is_headline=is_headline)
     for batch_size in (1, 8):
-        two, one = _measure_loops(context, *(_create_loop(WEIGHTS, photo, "network", batch_size, x) for x in (2, 1)))
+        commands = (_create_loop(WEIGHTS, photo, "network", batch_size, count) for count in (2, 1))
+        two, one = _measure_loops(context, *commands, turn_seconds=1)
         yield Comparison(
             f"Two of our processes at once, batch {batch_size}", IMAGES_PER_SECOND, two, "One process", one
         )

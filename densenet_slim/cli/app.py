@@ -25,9 +25,10 @@ def run_command(command: ModuleType) -> None:
     """
     try:
         if requests := {"-h", "-?", "--help", "--helpshort", "--helpfull"}.intersection(sys.argv[1:]):
-            print(help_text.format_help(command.__doc__ or "", command.Options, "--helpfull" in requests), flush=True)
+            startup.print_help(help_text.format_help(command.__doc__ or "", command.Options, "--helpfull" in requests))
             sys.exit(0)
-        startup.restart_with_huge_pages()  # before a --flagfile is read, which can be a pipe
+        # Before a --flagfile is read, which can be a pipe.
+        startup.restart_with_huge_pages(command.__name__.rpartition(".")[2])
         _define_flags(command)
         app.run(lambda argv: _run_main(command, argv[1:]), flags_parser=_parse_flags)
     except BrokenPipeError:  # the reader, such as `head`, closed the pipe

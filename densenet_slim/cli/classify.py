@@ -1,7 +1,7 @@
 """Classifies image files, and the images in directories.
 
-  classify_images.py --checkpoint_path=hf:timm/densenet121.tv_in1k photo.jpg
-  classify_images.py --checkpoint_path=runs/scans --output_file=predictions.csv --grad_cam_dir=heat new_scans/
+  densenet-slim classify --checkpoint_path=hf:timm/densenet121.tv_in1k photo.jpg
+  densenet-slim classify --checkpoint_path=runs/scans --output_file=predictions.csv --grad_cam_dir=heat new_scans/
 
 docs/classify.md describes the outputs.
 """

@@ -1,8 +1,8 @@
 """Exports a model for deployment, and verifies the export against the checkpoint in its own runtime.
 
-  export_inference_graph.py --checkpoint_path=runs/cifar10 --output_file=model.pb
-  export_inference_graph.py --checkpoint_path=runs/cifar10 --output_file=model.onnx
-  export_inference_graph.py --checkpoint_path=runs/cifar10 --output_file=model.tflite --int8 --dataset_dir=data/cifar10
+  densenet-slim export --checkpoint_path=runs/pets --output_file=model.onnx --serving
+  densenet-slim export --checkpoint_path=runs/pets --output_file=model.pb
+  densenet-slim export --checkpoint_path=runs/pets --output_file=model.tflite --int8 --dataset_dir=pets
 
 Without --checkpoint_path, it writes slim's GraphDef without weights. docs/export.md describes every format.
 """

@@ -1,27 +1,28 @@
 """The `densenet-slim` command, whose first argument selects the command to run."""
 
+import importlib
 import sys
+from types import ModuleType
 
-from densenet_slim.cli import app, audit, cache, classify, compare, convert, evaluate, export, train
+from densenet_slim.cli import startup
 
-COMMANDS = {
-    "convert": convert,
-    "train": train,
-    "eval": evaluate,
-    "compare": compare,
-    "export": export,
-    "classify": classify,
-    "audit": audit,
-    "cache": cache,
-}
+COMMANDS = ("convert", "train", "eval", "compare", "export", "classify", "audit", "cache")
 USAGE = f"usage: densenet-slim {'|'.join(COMMANDS)} [FLAG...]\nEach command lists its flags with --help."
+
+
+def import_command(name: str) -> ModuleType:
+    """Returns the module of the command `name`."""
+    return importlib.import_module(f"densenet_slim.cli.{'evaluate' if name == 'eval' else name}")
 
 
 def main() -> None:
     name = sys.argv.pop(1) if sys.argv[1:] else ""
     if name in COMMANDS:
-        app.run_command(COMMANDS[name])
+        startup.restart_with_huge_pages(name)  # before the imports, which the restart would repeat
+        from densenet_slim.cli import app
+
+        app.run_command(import_command(name))
     elif name in ("-h", "--help"):
-        print(USAGE)
+        startup.print_help(USAGE)
     else:
         sys.exit(USAGE)

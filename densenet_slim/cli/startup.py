@@ -30,9 +30,20 @@ _COMMAND_ENVIRONMENT = {
 }
 
 
-def restart_with_huge_pages() -> None:
-    """Replaces the process with one whose malloc uses huge pages, which glibc decides at start-up only."""
-    if "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc":
+def print_help(text: str) -> None:
+    """Prints `text`. Exits as SIGPIPE would if the reader, such as `head`, has closed the pipe."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os._exit(141)
+
+
+def restart_with_huge_pages(command_name: str) -> None:
+    """Replaces the process with one whose malloc uses huge pages, which glibc decides at start-up only.
+
+    Classify is exempt: it reuses its buffers, so the restart would cost more than it saves.
+    """
+    if command_name != "classify" and "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc":
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": _HUGE_PAGES})
 
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from densenet_slim.cli import app
-from densenet_slim.cli.main import COMMANDS
+from densenet_slim.cli.main import COMMANDS, import_command
 from tests.helpers.training import make_images
 
 ROOT = pathlib.Path(__file__).parent.parent.parent
@@ -32,8 +32,8 @@ def test_help_lists_every_flag_without_importing_tensorflow(name, as_module):
     entry_point = ["-m", "densenet_slim", name] if as_module else [SCRIPTS[name]]
     process = run_python("-X", "importtime", *entry_point, "--helpfull")
     help_text = process.stdout.replace("[no]", "")
-    assert COMMANDS[name].__doc__.strip() in help_text and "tensorflow" not in process.stderr
-    assert all(f"  --{field.name}" in help_text for field in COMMANDS[name].Options.list_fields())
+    assert import_command(name).__doc__.strip() in help_text and "tensorflow" not in process.stderr
+    assert all(f"  --{field.name}" in help_text for field in import_command(name).Options.list_fields())
 
 
 def test_importing_the_api_does_not_import_tensorflow():

@@ -27,7 +27,8 @@ from tests.helpers.evaluation import (
 from tests.helpers.evaluation import isolated_directories as isolated_directories
 from tests.helpers.export import FILES, replace_card, run_export
 
-PREAMBLE, *SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text("utf-8"), re.DOTALL)
+_, LOADER, *SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text("utf-8"), re.DOTALL)
+PREAMBLE = (ROOT / "scripts/load_pixels.py").read_text() + LOADER.replace("from load_pixels import load_pixels", "")
 INTENSITY_RANGE = (0.0, 4095.0)
 TRANSFORMS = {
     "stretch": Transform(16, geometry="stretch", crop_fraction=1),

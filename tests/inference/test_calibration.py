@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from scipy import special
 
-from densenet_slim import load_model
+from densenet_slim import export_model, load_model
 from densenet_slim.inference import grad_cam
 from densenet_slim.inference.classification import classify_images
 from densenet_slim.inference.options import ClassifyOptions, PredictOptions
@@ -127,7 +127,7 @@ def test_identical_folds_have_the_heat_map_of_one(models):
 def test_unusable_fold_directories_are_refused(models):
     save_folds(models)
     with pytest.raises(UserError, match="folds is a cross-validation directory.*fold0"):
-        run_export("folds", "frozen")
+        export_model(checkpoint_path="folds", output_file="timm/model.safetensors")
     shutil.rmtree("folds/fold1")
     with pytest.raises(UserError, match="folds has 1 of its 2 folds"):
         load_model("folds")
