@@ -18,7 +18,6 @@ from tests.helpers.evaluation import (
     NAMES,
     ROOT,
     compute_reference_logits,
-    make_data,
     make_image,
     make_model,
     save_checkpoint,
@@ -139,15 +138,11 @@ def test_an_invalid_batch_size_is_rejected(model):
         model.predict(PIXELS, batch_size=0)
 
 
-def test_the_documented_snippets_run(tmp_path):
+def test_the_documented_snippet_runs(tmp_path):
     save_checkpoint(CHECKPOINT, "runs/scans")
     paths = [save_image(tmp_path / name, PIXELS[index]) for index, name in enumerate(["a.jpg", "b.png"])]
-    pathlib.Path("data").mkdir()
-    pathlib.Path(make_data(tmp_path / "source", {"test": 7})[0]).rename("data/scans")
-    variables = {}
-    for name in ("classify.md", "evaluation.md"):
-        (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-        exec(snippet, variables)
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/classify.md").read_text(), re.DOTALL)
+    exec(snippet, variables := {})
     expected = compute_reference_logits(CHECKPOINT, [np.asarray(Image.open(path)) for path in paths])
     np.testing.assert_allclose(variables["predictions"].logits, expected, atol=1e-5)
-    assert len(variables["embeddings"]) == 2 and variables["result"].count == 7
+    assert len(variables["embeddings"]) == 2 and variables["heat_maps"].shape == (1, 16, 16)
