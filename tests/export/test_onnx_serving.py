@@ -158,13 +158,24 @@ def test_an_exported_ensemble_agrees_with_its_directory(format, label_mode):
     assert (actual.labels, actual.present_labels) == (expected.labels, expected.present_labels)
 
 
-def test_a_two_class_threshold_selects_the_served_label():
+def test_a_threshold_selects_the_served_label_and_channels_first_input_fails():
     model = make_model("ab", temperature=0.4)
     probabilities = densenet_slim.load_model(save_checkpoint(model, "initial")).predict(IMAGES).probabilities[:, 1]
     threshold = float(np.sort(probabilities)[8:10].mean())
     session = export_for_serving(save_checkpoint(replace_card(model, thresholds=(1 - threshold, threshold)), "run"))
     class_ids = np.concatenate(run_session(session, IMAGES)["class_id"])
     assert class_ids.tolist() == (probabilities >= threshold).tolist() != (probabilities >= 0.5).tolist()
+    with pytest.raises(Exception, match="image_has_at_most_4_channels"):
+        run_session(session, [IMAGES[0].transpose(2, 0, 1)])
+
+
+def test_an_int8_ensemble_is_served(photo_data):
+    expected = save_folds("ordinal")
+    session = export_for_serving(
+        "folds", int8=True, dataset_dir=photo_data[1], calibration_images=16, check_images=10, min_agreement=0
+    )
+    errors = np.abs(np.concatenate(run_session(session, IMAGES)["predictions"]) - expected.probabilities)
+    assert 1e-5 < errors.max() < 0.02
 
 
 def test_a_model_of_high_bit_depth_takes_samples():

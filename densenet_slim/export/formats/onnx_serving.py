@@ -92,7 +92,9 @@ def _add_planes(builder: GraphBuilder, name: str, card: ModelCard) -> str:
         low, high = map(float, card.intensity_range)
         x = _add_rounding(builder, add_op("Mul", add_op("Sub", x, low), 255 / ((high - low) or 1)))
     else:
-        alpha = add_op("Slice", add_op("Pad", x, [0, 0, 0, 3, 0, 0], np.uint8(255)), [3], [4], [0])
+        channel_count = add_op("Gather", add_op("Shape", x), 0)  # above 4, as in channels-first input, the lookup fails
+        opaque = add_op("Gather", np.full(5, 255, np.uint8), channel_count, name="image_has_at_most_4_channels")
+        alpha = add_op("Slice", add_op("Pad", x, [0, 0, 0, 3, 0, 0], opaque), [3], [4], [0])
         colors, alpha = (add_op("Cast", each, to=_FLOAT) for each in (add_op("Slice", x, [0], [3], [0]), alpha))
         x = add_op("Add", add_op("Mul", add_op("Sub", colors, 255.0), add_op("Div", alpha, 255.0)), 255.5)
         x = add_op("Floor", x)  # composited onto white
