@@ -105,7 +105,8 @@ def _get_layer_position(name: str) -> tuple[float, ...]:
 def _read_keras3_layers(root: h5py.Group) -> tuple[Layers, list[str]]:
     """Orders the largest nested model first, and layers by the counter in their names (conv2d, conv2d_1, and so on)."""
     groups = {name: root[name] for name in sorted(root, key=lambda x: int(re.sub(r"^.*?(_(\d+))?$", r"0\2", x)))}
-    layers, names = [], list(groups)
+    layers: Layers = []
+    names = list(groups)
     for nested in sorted((group["layers"] for group in groups.values() if "layers" in group), key=len, reverse=True):
         nested_layers, nested_names = _read_keras3_layers(nested)
         layers, names = layers + nested_layers, names + nested_names

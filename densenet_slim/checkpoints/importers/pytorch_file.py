@@ -33,6 +33,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 _CONSTANTS |= dict.fromkeys(("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8", "LONG4"))  # values are dropped
 _NUMBERS = {"BININT", "BININT1", "BININT2", "BINFLOAT", "LONG1", "INT"}
 _STRINGS = {"BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINSTRING", "SHORT_BINSTRING"}
+_PARAMETER_BUILDERS = ("._rebuild_parameter", "._rebuild_parameter_with_state", ".parameter.Parameter")
 _READ_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, EOFError, OSError, RuntimeError)
 
 
@@ -231,7 +232,7 @@ class _Reader:
                     if not (is_valid and isinstance(key, str) and len(shape) == len(strides) < 9):
                         raise ValueError(f"{name} has an invalid storage, shape, offset or stride")
                     self.tensors[name] = self._create_tensor(key, dtype, view_offset + offset, shape, strides)
-            case _Object(class_name, (data, *_)) if class_name.endswith(("_rebuild_parameter", ".Parameter")):
+            case _Object(class_name, (data, *_)) if class_name.endswith(_PARAMETER_BUILDERS):
                 self._visit_value(name, data)
             case str() | int() | float():
                 self.attributes[name] = value

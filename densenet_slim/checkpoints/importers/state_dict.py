@@ -180,7 +180,7 @@ def _infer_spec(backbone: Tensors, settings: Mapping[str, Any]) -> specs.DenseNe
     epsilon = settings.get("norm5.eps", spec.epsilon)
     if not (isinstance(epsilon, float) and 0 < epsilon < 1):
         raise ValueError(f"its norm5.eps is {epsilon!r}")
-    required = {r"conv0\.stride/0": 2 if stem == "imagenet" else 1, r".*\.eps": epsilon}
+    required: dict[str, Any] = {r"conv0\.stride/0": 2 if stem == "imagenet" else 1, r".*\.eps": epsilon}
     classes = {"pool0": "MaxPool2d", r"transition\d\.pool": "AvgPool2d", r".*(relu\d?|act)": "ReLU"}
     required |= {rf"{pattern}\.__class__": class_name for pattern, class_name in classes.items()}
     for (name, value), (pattern, required_value) in itertools.product(settings.items(), required.items()):
