@@ -138,7 +138,7 @@ def _add_node(builder: GraphBuilder, node: nodes.Node, x: str, *others: str) -> 
         case nodes.GlobalPool():
             return add_op("GlobalAveragePool", x)
         case nodes.Elementwise():
-            return add_op(node.op, x, *others, **({"axis": 1} if node.op == "LogSoftmax" else {}))
+            return add_op(node.op, x, axis=1) if node.op == "LogSoftmax" else add_op(node.op, x, *others)
         case integer_nodes.Quantize():
             # ONNX Runtime keeps a block in NHWC only if a convolution writes its input. If not, each layer transposes.
             return _add_integer_node(builder, _make_identity_conv(node), builder.add_quantize(x))

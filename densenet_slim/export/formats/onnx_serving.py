@@ -109,7 +109,7 @@ def _add_resizing(builder: GraphBuilder, transform: Transform, planes: str) -> s
     """Returns `planes` at `transform.shape`. Sides, margins and shifts have an entry for each axis."""
     add_op, shape = builder.add_op, np.array(transform.shape, np.int64)
     full_sides = add_op("Slice", add_op("Shape", planes), [1], [3])
-    sides, divisors, margins = full_sides, add_op("Unsqueeze", full_sides, [1]), 0 * shape
+    sides, divisors, margins = full_sides, add_op("Unsqueeze", full_sides, [1]), add_op("Identity", 0 * shape)
     if transform.geometry == "stretch":
         fraction = np.float64((1 - transform.crop_fraction) / 2)
         margins = add_op("Cast", add_op("Mul", add_op("Cast", sides, to=_DOUBLE), fraction), to=_INT64)
