@@ -22,7 +22,7 @@ def build_module(precision: str) -> binding.ModuleRef:
     value_type = float32 if precision == "float32" else types.uint16
     job_type = types.NamedUniTuple(int64, len(Job._fields), Job)
     signatures = {  # the number of integer arguments, and the element types of the arrays that follow them
-        run_jobs: (1, job_type, int64, float32, value_type, int64, value_type, int64, float32),
+        run_jobs: (3, job_type, int64, float32, value_type, int64, value_type, int64, float32),
         resample_columns: (6, uint8, int64, float32, float32, uint8),
     }
     modules = []

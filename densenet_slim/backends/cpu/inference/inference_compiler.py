@@ -50,9 +50,8 @@ def load_kernels(precision: str) -> Kernels:
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), create_target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(_load_object_code(precision, describe_target())))
     engine.finalize_object()
-    prototypes = (ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count) for count in (9, 11))
-    addresses = map(engine.get_function_address, Kernels._fields)
-    kernels = Kernels(*(prototype(address) for prototype, address in zip(prototypes, addresses, strict=True)))
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 11)  # both have that many arguments
+    kernels = Kernels(*(prototype(engine.get_function_address(name)) for name in Kernels._fields))
     engine.detach()  # the code stays mapped until the process ends
     return kernels
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from densenet_slim.backends.cpu.inference import inference_compiler, inference_jobs, inference_program
-from densenet_slim.backends.cpu.inference.inference_jobs import FINISHED, RESAMPLED_ROWS, SPARSE_ROWS
+from densenet_slim.backends.cpu.inference.inference_jobs import CLAIMS, RESAMPLED_ROWS, SPARSE_ROWS
 from densenet_slim.backends.cpu.inference.inference_program import Program
 from densenet_slim.graph import nodes
 from densenet_slim.utils import dtypes, hardware
@@ -85,13 +85,16 @@ class CpuExecutor:
         if not hasattr(state, "memory"):
             state.memory = inference_program.allocate_aligned(program.memory_size, self._dtype)
         program.input.get_view(state.memory)[: len(pixels)] = self._normalize_pixels(pixels)
-        arguments = self._list_jobs(len(pixels), thread_count), state.memory, np.zeros(FINISHED + 1, np.int64)
-        for _ in range(thread_count - 1):
-            _get_thread_pool(os.getpid()).submit(self._execute_jobs, *arguments)
-        self._execute_jobs(*arguments)
+        jobs = self._list_jobs(len(pixels), thread_count)
+        arguments = thread_count, jobs, state.memory, np.zeros(CLAIMS + len(jobs), np.int64)
+        for thread_index in range(1, thread_count):
+            _get_thread_pool(os.getpid()).submit(self._execute_jobs, thread_index, *arguments)
+        self._execute_jobs(0, *arguments)
         return program.output.get_view(state.memory)[: len(pixels)].astype(np.float32)
 
-    def _execute_jobs(self, jobs: np.ndarray, memory: np.ndarray, counters: np.ndarray) -> None:
+    def _execute_jobs(
+        self, thread_index: int, thread_count: int, jobs: np.ndarray, memory: np.ndarray, counters: np.ndarray
+    ) -> None:
         program, state = self._program, self._thread_state
         if not hasattr(state, "buffers"):
             state.buffers = (
@@ -102,7 +105,7 @@ class CpuExecutor:
                 inference_program.allocate_aligned(inference_jobs.get_sums_size(program.max_channel_count), np.float32),
             )
         arrays = jobs, program.tables, program.constants, memory, counters, *state.buffers
-        while not self._run_jobs(len(jobs), *(array.ctypes.data for array in arrays)):
+        while not self._run_jobs(thread_index, thread_count, len(jobs), *(array.ctypes.data for array in arrays)):
             time.sleep(_RETRY_SECONDS)
 
     def _normalize_pixels(self, pixels: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ SPARSE_SIDE = 64  # a SPARSE job's weights are square panels, each of which fill
 SPARSE_ROWS = 98  # the pixels that it multiplies by one panel; a divisor of the pixel counts of a 224-pixel image
 
 RESAMPLED_ROWS = 16  # the image rows that `resample_columns` filters at a time: one vector for each channel
-STARTED, FINISHED = 0, 8  # indices in `counters`, a cache line apart
+FINISHED, CLAIMS = 0, 8  # indices in `counters` of the finished jobs' count, and of a flag for each claimed job
 
 
 class Job(NamedTuple):
@@ -36,7 +36,7 @@ class Job(NamedTuple):
     bias: int = 0  # index in `constants`
     relu: bool = False
     row_stride: int = 0  # between image rows of the input
-    prerequisite_count: int = 0  # the number of jobs, from the first, that must finish before this one starts
+    pass_size: int = 1  # the number of consecutive jobs that form its pass, and can run at the same time
 
 
 def get_scratch_size(channel_count: int) -> int:

@@ -14,6 +14,7 @@ from numba import types
 from densenet_slim.backends.cpu import jit, matrix, simd, sparse, winograd
 from densenet_slim.backends.cpu.inference.inference_jobs import (
     AVERAGE_POOL,
+    CLAIMS,
     COLUMNS,
     CONVOLUTION,
     FINISHED,
@@ -24,7 +25,6 @@ from densenet_slim.backends.cpu.inference.inference_jobs import (
     SPARSE,
     SPARSE_ROWS,
     SPARSE_SIDE,
-    STARTED,
     TILE_SIZE,
     WINOGRAD_2,
     WINOGRAD_4,
@@ -185,7 +185,19 @@ def _run_pool(job: Any, tables: Pointer, constants: Pointer, memory: Pointer) ->
             store_partial(memory, tables[job.output_offsets + row] + c, job.input_width - c, total * scale)
 
 
+@compile_inline
+def _wait_for_jobs(counters: Pointer, job_count: int) -> bool:
+    """Returns whether `job_count` jobs have finished within _MAX_SPIN_COUNT checks."""
+    for _ in range(_MAX_SPIN_COUNT):
+        if _load_counter(counters, FINISHED) >= job_count:
+            return True
+        _pause()
+    return False
+
+
 def run_jobs(
+    thread_index: int,
+    thread_count: int,
     job_count: int,
     jobs: Pointer,
     tables: Pointer,
@@ -198,18 +210,17 @@ def run_jobs(
 ) -> int:
     """Claims and runs `jobs` until all have finished, and returns 1. Returns 0 if the caller should sleep and retry.
 
-    A waiting thread has claimed no job, so any number of threads can join or stall. They share `counters`, which start
-    at zero. `scratch`, `rows` (SPARSE_ROWS of int64) and `sums` (float32) belong to the calling thread.
+    Each thread starts a pass at its own share of the rows, whose input is in its core's cache, and continues with any
+    unclaimed job. A waiting thread has claimed none, so threads can join late or never. They share `counters`, which
+    start at zero. `scratch`, `rows` (SPARSE_ROWS of int64) and `sums` (float32) belong to the calling thread.
     """
-    spin_count = 0
-    while spin_count < _MAX_SPIN_COUNT:
-        index, finished_count = _load_counter(counters, STARTED), _load_counter(counters, FINISHED)
-        if finished_count == job_count:
-            return 1
-        if index == job_count or finished_count < jobs[index].prerequisite_count:
-            spin_count += 1
-            _pause()
-        elif _compare_and_swap(counters, STARTED, index, index + 1):
+    start = 0
+    while start < job_count:
+        size = jobs[start].pass_size
+        for k in range(size):
+            index = start + (size * thread_index // thread_count + k) % size
+            if _load_counter(counters, CLAIMS + index) or not _compare_and_swap(counters, CLAIMS + index, 0, 1):
+                continue
             if jobs[index].kind <= WINOGRAD_4:
                 _run_convolution(jobs[index], tables, constants, memory, scratch, rows, sums)
             elif jobs[index].kind == SPARSE:
@@ -217,5 +228,7 @@ def run_jobs(
             else:
                 _run_pool(jobs[index], tables, constants, memory)
             _increment_counter(counters, FINISHED)
-            spin_count = 0
-    return 0
+        start += size
+        if not _wait_for_jobs(counters, start):
+            return 0
+    return 1

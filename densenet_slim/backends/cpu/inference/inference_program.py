@@ -159,9 +159,9 @@ class Program:
         """Returns the passes over the first `image_count` images, split by rows. The split changes no result."""
         jobs: list[Job] = []
         for job in self.passes:
-            row_count = job.row_count // self.input.image_count * image_count
-            job = job._replace(row_count=row_count, prerequisite_count=len(jobs))
-            jobs += _split_job(job, thread_count) if thread_count > 1 else [job]
+            job = job._replace(row_count=job.row_count // self.input.image_count * image_count)
+            parts = _split_job(job, thread_count) if thread_count > 1 else [job]
+            jobs += [part._replace(pass_size=len(parts)) for part in parts]
         return np.array(jobs, np.int64)
 
     def to_bytes(self) -> bytes:
