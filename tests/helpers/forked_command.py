@@ -1,6 +1,8 @@
 """Runs a script in a process that is forked after the imports, which take most of a short command's time."""
 
+import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pathlib
 import runpy
@@ -23,6 +25,7 @@ def prefer_packages_in(directory):
 def run_script(arguments, environment, directory, output, preexec_fn):
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
+    assert "tests.helpers.command_imports" in sys.modules, "the fork server failed to import command_imports"
     os.environ.clear()
     os.environ.update({"GLIBC_TUNABLES": ""} | environment)  # or the command would restart itself
     os.chdir(directory)
@@ -39,6 +42,9 @@ class ForkedCommand:
     """The part of `subprocess.Popen` that the tests use. `stdout` includes stderr, and `preexec_fn` must pickle."""
 
     def __init__(self, arguments, environment, preexec_fn=None):
+        # The server finds its preload in the working directory only, and ignores an ImportError.
+        with contextlib.chdir(_ROOT):
+            multiprocessing.forkserver.ensure_running()
         reader, writer = _CONTEXT.Pipe(duplex=False)
         with reader, writer:
             self.stdout = open(os.dup(reader.fileno()))  # noqa: SIM115
