@@ -296,7 +296,7 @@ class SingleLabelTask(ClassificationTask):
     def _create_binary_section(self, scores: Scores, results: Row) -> Section:
         from densenet_slim.tasks.scoring import charts
 
-        threshold = f"{self.get_thresholds()[self.positive_class]:.3g} or more"
+        threshold = f"{self.get_thresholds()[self.positive_class]:.6g} or more"
         if results["thresholds_per_image"]:
             threshold = f"a threshold that is fitted without the image; new images get {threshold}"
         text = f"The positive class is {self.positive_class_name}. The dot is the operating point: {threshold}."

@@ -40,11 +40,14 @@ def test_lists_beside_class_directories_give_the_official_split(line_format):
     for split, lines in lists.items():
         write_lines(ROOT / f"meta/{split}.txt", *lines)
     assert convert_source() == expected
+    with pytest.raises(UserError, match="meta/train.txt lists these images.*--split_lists"):
+        convert_source(ROOT / "images")
 
 
 def test_an_unused_list_of_the_images_stops_the_conversion():
     names = [str(write_image(ROOT / f"{'ab'[index % 2]}/x{index}.png").relative_to(ROOT)) for index in range(8)]
     path = write_lines(ROOT / "reserved.txt", *names[:3])
+    write_lines(ROOT / "notes.txt", *names[:2])
     with pytest.raises(UserError, match="reserved.txt lists these images.*--split_lists"):
         convert_source()
     assert [name for name, row in sorted(convert_source(split_lists=f"test={path}").items()) if row[0] == "test"] == (

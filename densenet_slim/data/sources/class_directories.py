@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pathlib
 import re
 import unicodedata
 from collections.abc import Collection
@@ -61,6 +62,11 @@ def read_manifest(root: str, settings: DataSettings) -> Manifest:
             message = f"Excluded {len(mask_paths):,} masks, such as {example}; --masks=include keeps them."
             manifest = dataclasses.replace(manifest, messages=[message, *manifest.messages])
     if not settings.split_lists:
+        if set(manifest.splits) == {"train"} and masks.IMAGE_DIRECTORY.fullmatch(os.path.basename(root)):
+            # `root` is one part of a data set, whose split lists are beside it, as in Food-101's meta/ directory.
+            parent = pathlib.Path(root).parent
+            siblings = [os.fspath(path) for pattern in ("*.txt", "*/*.txt") for path in parent.glob(pattern)]
+            outer_documents = [*outer_documents, *csv_splits.find_lists(siblings)]
         related_tables.check_unused(set(outer_documents).difference(used), used, manifest)
     messages = related_tables.describe_unused(set(documents).difference(used), root)
     return dataclasses.replace(manifest, messages=[*manifest.messages, *messages])

@@ -68,7 +68,7 @@ def apply_split_lists(
     """
     is_given, index, listed = bool(settings.split_lists), SuffixIndex(list(dict.fromkeys(paths))), dict[str, str]()
     has_own_splits, used = set(splits) != {"train"}, {}
-    for list_path, split in (_parse_flag(settings.split_lists or []) if is_given else _find_lists(documents)).items():
+    for list_path, split in (_parse_flag(settings.split_lists or []) if is_given else find_lists(documents)).items():
         entries = filter(None, (line.strip().strip(',;"') for line in csv_table.read_text(list_path).splitlines()))
         matches = [path for entry in entries for path in index.find_longest(decoding.remove_image_extension(entry))]
         if not matches and (is_given or not os.path.getsize(list_path)):
@@ -107,7 +107,8 @@ def _parse_flag(values: list[str]) -> dict[str, str]:
     return lists
 
 
-def _find_lists(documents: Sequence[str]) -> dict[str, str]:
+def find_lists(documents: Sequence[str]) -> dict[str, str]:
+    """Maps those `documents` that have one column and are named like a split to that split."""
     texts = (path for path in documents if path.lower().endswith(csv_table.TEXT_SUFFIXES))
     splits = {path: split_names.find_split(os.path.basename(path)) for path in texts}
     return {path: split for path, split in splits.items() if split and not csv_table.has_several_columns(path)}

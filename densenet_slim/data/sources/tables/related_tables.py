@@ -87,6 +87,7 @@ def check_unused(documents: Collection[str], used: Collection[str], manifest: Ma
         return
     stems = set(map(_get_stem, manifest.names)).difference(manifest.task.class_names)
     used_lines = {line for path in used for line in csv_table.read_text(path).splitlines()}
+    match_counts = {}
     for path in paths:
         matches = set()
         for line in set(csv_table.read_start(path, _MAX_SEARCHED_CHARACTERS).splitlines()) - used_lines:
@@ -95,11 +96,13 @@ def check_unused(documents: Collection[str], used: Collection[str], manifest: Ma
             cells = [first, *first.split()[:1], *(cell for cell in others if not cell.strip().isdecimal())]
             matches |= stems.intersection(map(_get_stem, cells))
         if len(matches) > (len(manifest.task.class_names) if all(map(str.isdecimal, matches)) else 1):
-            raise UserError(
-                f"{path} lists these images, and would be ignored. If it has their labels, pass it as the source, or "
-                "pass --label_columns if each split has such a table. If it is a split, pass "
-                "--split_lists=train=FILE,test=FILE. To ignore it, pass --split_lists=none"
-            )
+            match_counts[path] = len(matches)
+    if match_counts:
+        raise UserError(
+            f"{max(match_counts, key=match_counts.__getitem__)} lists these images, and would be ignored. If it has "
+            "their labels, pass it as the source, or pass --label_columns if each split has such a table. If it is a "
+            "split, pass --split_lists=train=FILE,test=FILE. To ignore it, pass --split_lists=none"
+        )
 
 
 def _get_stem(name: str) -> str:
