@@ -19,7 +19,7 @@ from densenet_slim.checkpoints import example_sheet, storage, training_set
 from densenet_slim.tasks.base import Task
 from densenet_slim.tasks.scoring import fitting
 from densenet_slim.training import step
-from densenet_slim.training.config.planning import TrainingPlan
+from densenet_slim.training.config.planning import PREFERS_LATER_KEY, TrainingPlan
 from densenet_slim.training.head_fitting import FittedHead
 from densenet_slim.training.inputs.input_pipeline import InputPipeline
 from densenet_slim.training.optimization import schedules
@@ -161,9 +161,13 @@ class TrainingLoop:
     def _record_score(self, score: ValidationScore) -> dict[str, float]:
         self._current_score, progress = score, self.progress
         progress.validations_since_best += 1
-        if progress.best_rank is None or score.rank > progress.best_rank or not self.plan.selects_on_validation:
-            progress.best_rank, progress.best_step, progress.validations_since_best = score.rank, self.step, 0
-            progress.best_metrics = score.scores
+        if progress.best_rank is None or score.rank > progress.best_rank:
+            progress.best_rank, progress.validations_since_best = score.rank, 0
+        is_equivalent = (
+            self.plan.origin.get(PREFERS_LATER_KEY) and score.rank[0] + score.margin >= progress.best_rank[0]
+        )
+        if is_equivalent or not progress.validations_since_best:
+            progress.best_step, progress.best_metrics = self.step, score.scores
             self._save_checkpoint(os.path.join(self.train_dir, storage.BEST_DIRECTORY))
         if progress.validations_since_best >= (self.plan.options.early_stopping_patience or math.inf):
             progress.stopped_early = True

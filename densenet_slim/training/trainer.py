@@ -74,9 +74,9 @@ def train_model(
         return result
     if result.stopped_early and options.early_stopping_patience:
         logger.info(
-            "Stopped early, since validation has not improved after step %s. To continue, raise or omit "
+            "Stopped early, since validation has not improved in %d validations. To continue, raise or omit "
             "--early_stopping_patience.",
-            result.best_step,
+            loop.progress.validations_since_best,
         )
     logger.info("Finished at step %d: %s", result.step, train_dir)
     if result.best_step is not None:

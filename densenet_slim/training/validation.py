@@ -32,6 +32,7 @@ class ValidationScore:
     rank: list[float]  # a sort key, higher being better: the selection metric, then the negated loss
     examples: Examples  # all, or a sample
     logits: np.ndarray
+    margin: float = 0.0  # the selection metric's standard error, or 0 for a model with one decision for every image
 
 
 def score_logits(plan: TrainingPlan, examples: Examples, batches: Iterable[np.ndarray]) -> ValidationScore:
@@ -55,7 +56,10 @@ def score_logits(plan: TrainingPlan, examples: Examples, batches: Iterable[np.nd
         -values["loss"],
     ]
     scores = {f"validation_{name}": value for name, value in values.items()}
-    return ValidationScore(scores, rank, examples.select_subset(is_kept), np.concatenate(kept_logits))
+    logits, estimate = np.concatenate(kept_logits), headline.get(plan.selection_metric)
+    is_constant = task.compare_decisions(logits, np.broadcast_to(logits[0], logits.shape)).all()
+    margin = math.sqrt(estimate.variance) if estimate and not is_constant else 0.0
+    return ValidationScore(scores, rank, examples.select_subset(is_kept), logits, margin)
 
 
 class Validator:

@@ -91,7 +91,6 @@ def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial
     changed = {name for name in initial if name in expected and not np.array_equal(initial[name], expected[name])}
     assert any("/block3/" in name for name in changed)
     assert not any(part in name for name in changed for part in ("/block1/", "/moving_"))
-    assert result.best_step == result.step > 0  # the validation set is too small to select a step
     assert "--checkpoint_path=" in (tmp_path / "run" / "flags.txt").read_text()
     unseen = make_images(tmp_path / "unseen", (2, 2, 2), seed=1)
     densenet_slim.evaluate_model(checkpoint_path=tmp_path / "whole", dataset_dir=unseen, eval_dir=tmp_path / "eval")

@@ -123,6 +123,25 @@ def test_a_rare_class_never_selects_a_constant_model_over_a_useful_one(untraced,
     assert train_model(train_dir="plain", max_number_of_steps=10, selection_metric="accuracy").best_step == 5
 
 
+@pytest.mark.parametrize(("flags", "expected_step"), [({}, 10), ({"selection_metric": "balanced_accuracy"}, 5)])
+def test_a_later_checkpoint_wins_within_a_standard_error(untraced, monkeypatch, flags, expected_step):
+    from densenet_slim.training import validation
+
+    for index in range(80):
+        name = f"images/{('train', 'validation')[index // 40]}/{'good' if index % 10 else 'defect'}/{index}.png"
+        write_file(pathlib.Path(name), encode_image(make_noise(index)))
+
+    def validate(validator):
+        """The validations have balanced accuracies of 0.875, 0.861 and 0.556, with standard errors of about 0.13."""
+        labels = validator._examples.get_labels()
+        found_count, alarm_count = {5: (3, 0), 10: (3, 1), 15: (1, 5)}[int(validator._state.step.numpy())]
+        is_flagged = np.where(labels == 0, np.cumsum(labels == 0) <= found_count, np.cumsum(labels) <= alarm_count)
+        return validation.score_logits(validator._plan, validator._examples, [np.eye(2)[1 - is_flagged]])
+
+    monkeypatch.setattr(validation.Validator, "run", validate)
+    assert train_model(max_number_of_steps=15, **flags).best_step == expected_step
+
+
 def test_a_flag_that_is_only_declared_is_stored_and_checked_on_resume(untraced, monkeypatch):
     from densenet_slim.training import trainer
     from densenet_slim.training.run_directory import run_comparison

@@ -66,14 +66,17 @@ class Estimate:
     extra_variance: float = 0.0
     max_bias: float = 0.0
 
+    @property
+    def variance(self) -> float:
+        return _sum_squares(self.influence) + self.extra_variance
+
     def compute_interval(self) -> Interval | None:
         """Returns the 95% interval, or None if one unit determines the figure."""
         if self.kind == "binomial":
             return _compute_wilson_interval(self.value, self.unit_count, _NORMAL_QUANTILE)
         if self.unit_count < 2:
             return None
-        variance = _sum_squares(self.influence) + self.extra_variance
-        quantile = _compute_t_quantile(self.influence, self.unit_count)
+        variance, quantile = self.variance, _compute_t_quantile(self.influence, self.unit_count)
         margin = quantile * math.sqrt(variance)
         if self.kind == "error":
             return [max(self.value - self.max_bias - margin, 0.0), min(self.value + margin, 1.0)]

@@ -33,7 +33,7 @@ from densenet_slim.utils import outputs
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.image_size import ImageSize, to_shape
 
-_MIN_SELECTION_EXAMPLES = 30
+PREFERS_LATER_KEY = "prefers_later_checkpoint"  # whether best/ takes a later one that is within a standard error
 SMALL_SIDE = 64
 SMALL_MODEL = "densenet_bc_40_24"
 
@@ -84,15 +84,6 @@ class TrainingPlan:
         """An integer, or infinity for an endless run."""
         limits = self.total_steps, self.options.max_number_of_steps
         return min((limit for limit in limits if limit is not None), default=math.inf)
-
-    @property
-    def selects_on_validation(self) -> bool:
-        """Whether best/ follows `selection_metric`. Otherwise it is the latest validated checkpoint.
-
-        From a fitted classifier on, checkpoints differ by less than a few validation images can measure.
-        """
-        is_requested = self.options.selection_metric or self.options.early_stopping_patience
-        return bool(is_requested) or not self.recipe.fit_head or len(self.validation or ()) >= _MIN_SELECTION_EXAMPLES
 
     @functools.cached_property
     def class_weights(self) -> np.ndarray | None:
@@ -246,6 +237,7 @@ def create_plan(
     compute = backend_selection.select_backend(
         options, cluster, card.spec, recipe, jit_compile, workload, passes, frozen_names
     )
+    metric = _choose_selection_metric(options, card, train, resumed_card)
     return TrainingPlan(
         options,
         cluster,
@@ -262,8 +254,8 @@ def create_plan(
         frozen_names | variables.constant_names,
         context,
         trained_on,
-        _get_origin(options, source, resumed_card),
-        _choose_selection_metric(options, card, train, resumed_card),
+        _get_origin(options, source, resumed_card, recipe.fit_head or metric == "balanced_accuracy"),
+        metric,
         fixed_split.held_out_indices.tolist() if fixed_split else None,
         InitialWeights(source.source, weights, source.pinned_path, source.compute_digest(), source.revision)
         if source
@@ -297,13 +289,17 @@ def _get_earlier_training_set(
 
 
 def _get_origin(
-    options: TrainOptions, source: LoadedCheckpoint | None, resumed_card: ModelCard | None
+    options: TrainOptions, source: LoadedCheckpoint | None, resumed_card: ModelCard | None, is_noisy: bool
 ) -> dict[str, Any]:
+    """`is_noisy` is whether the checkpoints typically differ by less than validation can measure."""
     if resumed_card is None:
         pinned = {"pinned_initial_weights": options.describe_initial_weights(source.pinned_path)} if source else {}
-        return {"initial_weights": options.describe_initial_weights(), **pinned}
+        prefers_later = is_noisy and not options.selection_metric
+        return {"initial_weights": options.describe_initial_weights(), **pinned, PREFERS_LATER_KEY: prefers_later}
     settings = resumed_card.run["settings"] if resumed_card.run else {}
-    return {key: settings[key] for key in settings.keys() & {"initial_weights", "pinned_initial_weights"}}
+    return {
+        key: settings[key] for key in settings.keys() & {"initial_weights", "pinned_initial_weights", PREFERS_LATER_KEY}
+    }
 
 
 def _reject_densenet_options(options: TrainOptions, recipe: Recipe, model_name: str) -> None:

@@ -34,7 +34,7 @@ def format_summary(plan: TrainingPlan) -> str:
     size, steps, compute = format_image_size(card.transform.size), plan.last_step, plan.compute
     lines.append(f"Data: {len(plan.train):,} images to train on and {validation} to validate, at {size} px")
     if plan.validation:
-        lines[-1] += f"; best/ follows {plan.selection_metric if plan.selects_on_validation else 'the latest step'}"
+        lines[-1] += f"; best/ follows {plan.selection_metric}"
     length = f"{steps:,} steps ({steps / plan.steps_per_epoch:.3g} epochs)" if steps < math.inf else "no end"
     name = f"{recipe.name}, from a fitted classifier" if recipe.fit_head else recipe.name
     lines.append(f"Recipe: {name}; {recipe.optimizer} at {recipe.learning_rate:.3g}; {length}")
