@@ -1,8 +1,8 @@
 """Converts a public data set, class directories, a CSV or an .npz file to TFRecords in slim's layout.
 
-  download_and_convert_data.py --dataset_name=cifar10 --dataset_dir=data/cifar10
-  download_and_convert_data.py --source=photos --dataset_dir=data/photos
-  download_and_convert_data.py --source=labels.csv --dataset_dir=data/scans
+  densenet-slim convert --dataset_name=cifar10 --dataset_dir=data/cifar10
+  densenet-slim convert --source=photos --dataset_dir=data/photos
+  densenet-slim convert --source=labels.csv --dataset_dir=data/scans
 
 docs/data.md describes every source.
 """

@@ -1,8 +1,8 @@
 """Evaluates a model on images that it has not trained on, and writes metrics, per-image scores and an HTML report.
 
-  eval_image_classifier.py --checkpoint_path=runs/cifar10 --dataset_dir=data/cifar10
-  eval_image_classifier.py --checkpoint_path=hf:timm/densenet121.tv_in1k --dataset_dir=data/imagenet
-  eval_image_classifier.py --checkpoint_path=runs/cifar10 --dataset_dir=data/cifar10 --follow
+  densenet-slim eval --checkpoint_path=runs/cifar10 --dataset_dir=data/cifar10
+  densenet-slim eval --checkpoint_path=hf:timm/densenet121.tv_in1k --dataset_dir=data/imagenet
+  densenet-slim eval --checkpoint_path=runs/cifar10 --dataset_dir=data/cifar10 --follow
 
 docs/evaluation.md describes the outputs.
 """

@@ -1,7 +1,7 @@
 """Trains or fine-tunes a network. Running the same command again resumes.
 
-  train_image_classifier.py --dataset_dir=data/cifar10 --train_dir=runs/cifar10
-  train_image_classifier.py --dataset_dir=photos --train_dir=runs/photos --checkpoint_path=hf:timm/densenet121.tv_in1k
+  densenet-slim train --dataset_dir=data/cifar10 --train_dir=runs/cifar10
+  densenet-slim train --dataset_dir=photos --train_dir=runs/photos --checkpoint_path=hf:timm/densenet121.tv_in1k
 
 A flag without a default takes its value from the recipe; docs/training.md lists them.
 """

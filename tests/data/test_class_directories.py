@@ -244,7 +244,7 @@ def test_a_replacement_of_equal_size_and_mtime_is_detected(tmp_path, output_dire
         run_convert(source, output_directory)
 
 
-def test_deep_images_share_one_intensity_scale(tmp_path):
+def test_high_bit_depth_images_share_one_intensity_scale(tmp_path):
     for index, maximum in enumerate((1000, 1030, 4096)):
         samples = np.full((8, 8), 900, np.uint16)
         samples[0, 0] = maximum
@@ -253,7 +253,7 @@ def test_deep_images_share_one_intensity_scale(tmp_path):
     assert {int(value) for image in decode_images(open_split(tmp_path)) for value in image[4, 4]} == {14}
 
 
-def test_one_outlier_does_not_silently_remove_the_contrast_of_deep_images(tmp_path):
+def test_one_outlier_does_not_silently_remove_the_contrast_of_high_bit_depth_images(tmp_path):
     for index, maximum in enumerate((1000, 1001, 65535)):
         write_file(
             tmp_path / str(index) / "0.png", encode_image(np.linspace(0, maximum, 64, dtype=np.uint16).reshape(8, 8))

@@ -1,4 +1,4 @@
-"""The intensity scale of deep images."""
+"""The intensity scale of high-bit-depth images."""
 
 import io
 

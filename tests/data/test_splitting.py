@@ -128,7 +128,7 @@ def test_equal_pixels_have_equal_hashes_in_every_kind_of_data(tmp_path):
     assert origins == [("user", False), ("carved", True), ("official", False)]
 
 
-def test_a_split_that_the_user_made_is_not_carved(tmp_path):
+def test_a_split_that_the_user_made_is_not_resplit(tmp_path):
     make_image_directories(tmp_path, {"train/a": 3, "train/b": 3, "test/a": 1})
     datasets = [open_split(tmp_path, split) for split in ("train", "validation", "test")]
     assert [dataset.split_origin for dataset in datasets] == ["carved", "carved", "user"]

@@ -14,7 +14,7 @@ from densenet_slim.export.formats import image_decoding
 
 RGBA = np.random.default_rng(0).integers(0, 256, (9, 14, 4), np.uint8)
 COLOR = Image.fromarray(RGBA).convert("RGB")
-DEEP = np.random.default_rng(1).integers(0, 4000, (9, 14, 3), np.uint16)
+SAMPLES_16_BIT = np.random.default_rng(1).integers(0, 4000, (9, 14, 3), np.uint16)
 XMP = '<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
 
 
@@ -34,7 +34,7 @@ def make_text_chunk(key, value, compress=False):
     return info
 
 
-def encode_deep_color(samples):
+def encode_16_bit_color(samples):
     return tf.io.encode_png(samples).numpy()
 
 
@@ -69,8 +69,8 @@ def test_every_png_mode_and_bit_depth(decoders):
     files = [encode(rgba.convert(mode)) for mode in ("1", "L", "LA", "RGB", "RGBA")]
     files += [encode(image.quantize(count)) for image in (COLOR, rgba) for count in (2, 16, 200)]
     files += [encode(image, transparency=image.getpixel((0, 0))) for image in (COLOR, gray, gray.convert("1"))]
-    files += [encode(Image.fromarray(DEEP[..., 0] // divisor)) for divisor in (1, 4, 20)]
-    files += [encode_deep_color(DEEP), encode(gray, "JPEG"), encode(COLOR, "JPEG", progressive=True)]
+    files += [encode(Image.fromarray(SAMPLES_16_BIT[..., 0] // divisor)) for divisor in (1, 4, 20)]
+    files += [encode_16_bit_color(SAMPLES_16_BIT), encode(gray, "JPEG"), encode(COLOR, "JPEG", progressive=True)]
     for index, data in enumerate(files):
         np.testing.assert_array_equal(*(decode(data) for decode in decoders), err_msg=f"file {index}")
 
@@ -88,7 +88,7 @@ def test_other_files_are_rejected(decoders):
         (encode(COLOR, "BMP"), "not a JPEG or PNG"),
         (b"", "not a JPEG or PNG"),
         (encode(COLOR.convert("CMYK"), "JPEG"), "CMYK"),
-        (encode_deep_color(RGBA.astype(np.uint16)), "16-bit PNG with transparency"),
+        (encode_16_bit_color(RGBA.astype(np.uint16)), "16-bit PNG with transparency"),
         (encode(COLOR, pnginfo=make_text_chunk("XML:com.adobe.xmp", XMP, compress=True)), "text chunk"),
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):

@@ -135,7 +135,7 @@ def test_every_route_gives_the_same_predictions(photo_directory, name):
         assert (probabilities.argmax(1) == routes["eval"].argmax(1)).all(), route
 
 
-def test_deep_images_are_scaled_by_the_cards_range():
+def test_high_bit_depth_images_are_scaled_by_the_cards_range():
     save_checkpoint(make_model("ab", intensity_range=INTENSITY_RANGE), "run")
     samples = np.full((16, 16), 900, np.uint16)
     path, model = save_image(pathlib.Path("deep.png"), samples), densenet_slim.load_model("run")

@@ -1,4 +1,4 @@
-"""Validation never scores what the weights were trained on, and its figures have eval's definitions."""
+"""Validation never scores what the weights were trained on, and its metrics have eval's definitions."""
 
 import dataclasses
 import shutil

@@ -82,11 +82,11 @@ def _decode_png(encoded: tf.Tensor, intensity_range: intensity.IntensityRange | 
     state = tf.constant(8, tf.int64), _Metadata(tf.constant(""), tf.constant("")), has_alpha, tf.constant(False)
     _, metadata, has_alpha, is_encoded = tf.while_loop(lambda at, *_: at < _get_length(encoded), read_chunk, state)
     _require(~is_encoded | (metadata.exif != ""), "a PNG with EXIF or compressed XMP data in a text chunk")
-    is_deep = _read_integer(encoded, _PNG_DEPTH_OFFSET, 1) == 16
-    _require(~(is_deep & has_alpha), "a 16-bit PNG with transparency")
+    is_16_bit = _read_integer(encoded, _PNG_DEPTH_OFFSET, 1) == 16
+    _require(~(is_16_bit & has_alpha), "a 16-bit PNG with transparency")
     branches = [
         (has_alpha, lambda: _remove_alpha(tf.io.decode_png(encoded, 4))),
-        (is_deep, lambda: _scale_samples(tf.io.decode_png(encoded, 3, tf.uint16), is_color, intensity_range)),
+        (is_16_bit, lambda: _scale_samples(tf.io.decode_png(encoded, 3, tf.uint16), is_color, intensity_range)),
     ]
     return tf.case(branches, lambda: transform.decode_image(encoded)), metadata
 
