@@ -9,7 +9,7 @@ import numpy as np
 from densenet_slim.checkpoints.model_card import ModelCard
 from densenet_slim.data.images import decoding
 from densenet_slim.inference.predictor import Predictor
-from densenet_slim.transforms.array_resizing import resize_array
+from densenet_slim.transforms.array_resizing import Resampler, resample_columns, resize_array
 from densenet_slim.transforms.transform import Transform
 from densenet_slim.utils import progress
 from densenet_slim.utils.errors import UserError
@@ -29,11 +29,13 @@ class Batch(NamedTuple):
 
 def predict_files(predictor: Predictor, paths: Iterable[str], batch_size: int) -> Iterator[Batch]:
     """Yields the logits of `paths` in order, `batch_size` files at a time."""
-    for readable_paths, pixels, errors in read_batches(predictor.card, paths, batch_size):
+    for readable_paths, pixels, errors in read_batches(predictor.card, paths, batch_size, predictor.resample):
         yield Batch(readable_paths, pixels, predictor.compute_logits(pixels), errors)
 
 
-def read_batches(card: ModelCard, sources: Iterable[Source], batch_size: int) -> Iterator[_Decoded]:
+def read_batches(
+    card: ModelCard, sources: Iterable[Source], batch_size: int, resample: Resampler = resample_columns
+) -> Iterator[_Decoded]:
     """Yields, for every `batch_size` sources, the readable ones' names and resized pixels, and the others' errors."""
     transform, intensity_range = card.transform, card.intensity_range
     indexed_sources = enumerate(sources)
@@ -44,7 +46,7 @@ def read_batches(card: ModelCard, sources: Iterable[Source], batch_size: int) ->
             name = source if isinstance(source, str) else f"images[{index}]"
             try:
                 image = source if isinstance(source, np.ndarray) else decoding.read_image(source, name, intensity_range)
-                resized_images.append(resize_array(transform, image))
+                resized_images.append(resize_array(transform, image, resample))
                 names.append(name)
             except UserError as error:
                 errors.append(str(error))

@@ -107,7 +107,7 @@ class Model:
         items = images if isinstance(images, Iterable) and not is_single else [images]
         card, outputs = self._predictor.card, []
         sources = (_copy_source(image, f"images[{index}]", card.intensity_range) for index, image in enumerate(items))
-        for _, pixels, errors in image_files.read_batches(card, sources, batch_size):
+        for _, pixels, errors in image_files.read_batches(card, sources, batch_size, self._predictor.resample):
             if errors:
                 raise UserError(errors[0])
             outputs.append(function(pixels))

@@ -1,10 +1,11 @@
 """One interface for running a checkpoint, imported weights, an ensemble or an export."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
-from densenet_slim.backends.cpu.inference import inference_compiler, inference_program
+from densenet_slim.backends.cpu.inference import inference_compiler, inference_executor, inference_program
 from densenet_slim.backends.cpu.inference.inference_executor import CpuExecutor
 from densenet_slim.checkpoints import loading, topology
 from densenet_slim.checkpoints.importers import resolver
@@ -14,6 +15,7 @@ from densenet_slim.inference import ensemble, runtimes
 from densenet_slim.inference.options import PredictOptions
 from densenet_slim.inference.runtimes import BatchFunction
 from densenet_slim.nets.specs import DenseNetSpec
+from densenet_slim.transforms import array_resizing
 from densenet_slim.utils import gpu, hardware
 from densenet_slim.utils.errors import UserError
 
@@ -28,6 +30,7 @@ class Predictor:
     checkpoint: LoadedCheckpoint | None = None  # None for an exported file or an ensemble
     compute_features: BatchFunction | None = None  # [N, height, width, channels]; None for an exported file
     members: tuple["Predictor", ...] = ()  # an ensemble's folds, by number
+    resample: array_resizing.Resampler = array_resizing.resample_columns  # compiled where the CPU kernels are loaded
 
     def compute_embeddings(self, pixels: np.ndarray) -> np.ndarray:
         """Returns the classifier's input, float32 [N, channels]. Raises UserError for an export."""
@@ -70,7 +73,7 @@ def _create_ensemble(path: str, members: tuple[Predictor, ...]) -> Predictor:
     def compute_features(pixels: np.ndarray) -> np.ndarray:
         return np.concatenate([function(pixels) for function in feature_functions], -1)
 
-    return Predictor(card, path, compute_logits, None, compute_features, members)
+    return Predictor(card, path, compute_logits, None, compute_features, members, members[0].resample)
 
 
 def create_predictor(
@@ -85,12 +88,14 @@ def create_predictor(
     """
     on_gpu, is_densenet = _uses_gpu(backend), isinstance(checkpoint.card.spec, DenseNetSpec)
     precision = hardware.resolve_precision(precision, on_gpu)
+    resample: array_resizing.Resampler = array_resizing.resample_columns
     if _can_use_cpu_kernels(precision, backend) and topology.is_foldable(checkpoint.card.spec):
         network = (
             inference_program.load_program(checkpoint, precision) if is_cached else folding.fold_checkpoint(checkpoint)
         )
         executor = CpuExecutor(network, precision)
         functions: tuple[BatchFunction, BatchFunction] = executor.logits, executor.features
+        resample = functools.partial(inference_executor.resample_columns, precision)
     elif backend == "cpu":
         raise UserError("--backend=cpu needs a DenseNet, and float32 with AVX2 or bfloat16 with AVX-512 BF16")
     elif backend == "cuda" and not (on_gpu and is_densenet):
@@ -103,7 +108,7 @@ def create_predictor(
         functions = guard(functions[0]), guard(functions[1])
     shape = checkpoint.card.transform.input_shape
     compute_logits, compute_features = (_with_shape_check(shape, function) for function in functions)
-    return Predictor(checkpoint.card, checkpoint.source, compute_logits, checkpoint, compute_features)
+    return Predictor(checkpoint.card, checkpoint.source, compute_logits, checkpoint, compute_features, (), resample)
 
 
 def _uses_gpu(backend: str) -> bool:

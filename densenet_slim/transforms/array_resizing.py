@@ -5,6 +5,7 @@ It gives the same pixels, so it performs the float32 operations of TensorFlow's 
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,7 +17,15 @@ _BLOCK_ROWS = 128  # the rows that are transposed at a time, so that they stay i
 _BLOCK_VALUES = 1 << 16  # the output values that are accumulated at a time, so that they stay in the cache
 
 
-def resize_array(transform: Transform, image: np.ndarray) -> np.ndarray:
+Resampler = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+def resample_columns(image: np.ndarray, indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Filters the rows of uint8 [H, W, C] with `indices` and `weights`, [taps, outputs]. Returns [outputs, H, C]."""
+    return _filter_lines(_transpose_image(image), indices, weights)
+
+
+def resize_array(transform: Transform, image: np.ndarray, resample: Resampler = resample_columns) -> np.ndarray:
     """Resizes one uint8 [H, W, 1 or 3] image to uint8 of `transform.input_shape`."""
     if image.shape[2] > transform.channels:
         image = _convert_to_gray(image)
@@ -24,14 +33,14 @@ def resize_array(transform: Transform, image: np.ndarray) -> np.ndarray:
     if transform.geometry == "pad":
         candidates = (2 * sides * np.array(shape)[:, None] + sides[:, None]) // (2 * sides[:, None])
         fitted_shape = tuple(np.maximum(candidates.min(0), 1).tolist())
-        image = _resize_and_crop(image, fitted_shape, fitted_shape, transform.interpolation)
+        image = _resize_and_crop(image, fitted_shape, fitted_shape, transform.interpolation, resample)
     elif transform.geometry == "stretch":
         top, left = (sides * (1 - transform.crop_fraction) / 2).astype(int)
         cropped = image[top : sides[0] - top, left : sides[1] - left]
-        image = _resize_and_crop(cropped, shape, shape, transform.interpolation)
+        image = _resize_and_crop(cropped, shape, shape, transform.interpolation, resample)
     elif transform.geometry == "resize_crop":
         scaled_shape = tuple((sides * transform.list_min_scaled_sides(shape) // sides[:, None]).max(0).tolist())
-        image = _resize_and_crop(image, scaled_shape, shape, transform.interpolation)
+        image = _resize_and_crop(image, scaled_shape, shape, transform.interpolation, resample)
     return np.broadcast_to(_crop_or_pad(image, shape), transform.input_shape)
 
 
@@ -49,7 +58,9 @@ def _crop_or_pad(image: np.ndarray, shape: Shape) -> np.ndarray:
     return np.pad(image, [*((count // 2, count - count // 2) for count in missing), (0, 0)])
 
 
-def _resize_and_crop(image: np.ndarray, scaled_shape: Shape, shape: Shape, interpolation: str) -> np.ndarray:
+def _resize_and_crop(
+    image: np.ndarray, scaled_shape: Shape, shape: Shape, interpolation: str, resample: Resampler
+) -> np.ndarray:
     """Scales `image` to `scaled_shape`, and returns the central crop of `shape`."""
     if image.shape[:2] == scaled_shape == shape:
         return image
@@ -59,8 +70,8 @@ def _resize_and_crop(image: np.ndarray, scaled_shape: Shape, shape: Shape, inter
         _compute_taps(image.shape[axis], scaled_shape[axis], shape[axis], interpolation == "bicubic") for axis in (0, 1)
     )
     first_row, last_row = row_indices.min(), row_indices.max()
-    columns = _filter_lines(_transpose_image(image[first_row : last_row + 1]), *column_taps)
-    return _filter_lines(_transpose_image(columns), row_indices - first_row, row_weights)
+    columns = resample(image[first_row : last_row + 1], *column_taps)
+    return resample(columns, row_indices - first_row, row_weights)
 
 
 def _transpose_image(image: np.ndarray) -> np.ndarray:

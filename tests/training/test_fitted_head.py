@@ -85,7 +85,7 @@ def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial
     for path in (tmp_path / "run").glob("model.ckpt-*"):  # as if it was killed after it had saved best/
         path.unlink()
     (tmp_path / "run" / "checkpoint").unlink()
-    result = train_model(make_options(images, tmp_path / "run", **flags))
+    train_model(make_options(images, tmp_path / "run", **flags))
     assert_close(read_tensors(tmp_path / "run"), expected)
     initial = read_tensors(initial_weights["checkpoint_path"])
     changed = {name for name in initial if name in expected and not np.array_equal(initial[name], expected[name])}

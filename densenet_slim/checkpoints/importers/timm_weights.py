@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,13 +38,20 @@ def import_timm_repository(path: str, use_ema: bool) -> LoadedCheckpoint:
     Raises:
         UserError: If the download fails or the weights are not a plain DenseNet.
     """
-    import huggingface_hub as hub
+    from huggingface_hub import constants
 
     repo, _, revision = path.removeprefix(resolver.HUB_PREFIX).partition("@")
 
     def fetch_file(filename: str) -> str:
-        cached = hub.try_to_load_from_cache(repo, filename, revision=revision or None)
-        return cached if isinstance(cached, str) else hub.hf_hub_download(repo, filename, revision=revision or None)
+        # This is the cache's documented layout. The Hub's own lookup takes longer to import than a prediction takes.
+        directory = pathlib.Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+        reference = directory / "refs" / (revision or "main")
+        cached = directory / "snapshots" / (reference.read_text() if reference.is_file() else revision) / filename
+        if cached.is_file():
+            return str(cached)
+        from huggingface_hub import hf_hub_download
+
+        return hf_hub_download(repo, filename, revision=revision or None)
 
     filename = CONFIG_FILENAME
     try:
