@@ -24,6 +24,7 @@ class EvalOptions(ComputeSettings, ModelSettings, DatasetOptions):
     positive_class: str | None = define(None, "Of two classes, the one to detect. Default: the run's.", group=COMMON)
     subgroup_columns: list[str] | None = define(None, "Columns of the table to break the scores down by, as site,sex.")
     subgroup_table: Path | None = define(None, "The CSV with those columns, unless it is --dataset_dir.")
+    assume_unseen_data: bool = define(False, "Score although the list of the model's training images is missing.")
     report: bool = define(True, "Write report.html.")
     follow: bool = define(False, "Keep watching the training directory, and evaluate each new checkpoint.")
     follow_timeout_secs: float | None = define(None, "With --follow: stop after this long without a new checkpoint.", 0)

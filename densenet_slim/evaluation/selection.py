@@ -89,7 +89,7 @@ class Selector:
             choices = f"{', '.join(reader.split_names)} or {ALL_SPLITS}"
             progress.print_message(f"Using the {split_name} split. --dataset_split_name takes {choices}.")
         for member in (member for member, each in zip(members, training_sets, strict=True) if each is None):
-            _report_unknown_training_set(member, options, is_pooled)
+            _check_unknown_training_set(member, options, splits[0])
         trained_on = functools.reduce(IdentitySet.union, filter(None, training_sets), IdentitySet())
         is_training_data = _is_training_data(trained_on, members[0].card, reader, splits) if trained_on else None
         if requested == _TRAIN and not predictor.members:
@@ -127,16 +127,17 @@ def _open_splits(reader: DatasetReader, requested: str | None) -> list[Dataset]:
     return [reader.open_split(default)]
 
 
-def _report_unknown_training_set(predictor: Predictor, options: EvalOptions, is_pooled: bool) -> None:
-    """Raises UserError if `is_pooled`, since only the training set separates an unsplit source's held-out images."""
+def _check_unknown_training_set(predictor: Predictor, options: EvalOptions, split: Dataset) -> None:
+    """Raises UserError unless `split` is a public set's, or `options` accept scoring trained-on images."""
     if predictor.checkpoint:
         reason = f"{predictor.source} has no list of its training images, and {options.dataset_dir} differs from them"
     else:
         reason = f"{predictor.source}{EXPORT_SUFFIX}, the list of the training images, is missing"
-    if is_pooled:
+    is_accepted = options.assume_unseen_data or options.dataset_split_name in (ALL_SPLITS, _TRAIN)
+    if not is_accepted and split.split_origin != "official":
         raise UserError(
-            f"{reason}, so eval cannot leave them out; if the model trained on no image of {options.dataset_dir}, pass "
-            f"--dataset_split_name={ALL_SPLITS}"
+            f"{reason}, so eval cannot leave them out; if the model trained on no image that this command scores, "
+            "pass --assume_unseen_data"
         )
     progress.print_message(f"Not checking for training images: {reason}.")
 

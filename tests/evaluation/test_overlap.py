@@ -123,8 +123,10 @@ def test_an_export_leaves_out_what_its_run_trained_on(trained_seeds):
     write_images("photos", range(40, 50))
     assert run_eval("photos", "model.pb")[1] == set(range(50)) - trained_seeds
     shutil.copy("model.pb", "shipped.pb")
-    with pytest.raises(UserError, match="shipped.pb.trained_on.* is missing.*--dataset_split_name=all"):
-        run_eval("photos", "shipped.pb")
+    for split_name in (None, "validation"):
+        with pytest.raises(UserError, match="shipped.pb.trained_on.* is missing.*--assume_unseen_data"):
+            run_eval("photos", "shipped.pb", dataset_split_name=split_name)
+    assert len(run_eval("photos", "shipped.pb", assume_unseen_data=True)[1]) == 50
     result, scored = run_eval("photos", "shipped.pb", dataset_split_name="all")
     assert len(scored) == 50 and not result.metrics["overlap_checked"]
 

@@ -104,7 +104,7 @@ def test_the_documented_snippet_gives_evals_top_class(photo_data, geometry):
     rows = read_csv(f"{result.eval_dir}/scores.csv")
     expected = np.array([[float(row[f"probability:{name}"]) for name in "ab"] for row in rows])
     export_for_serving("run")
-    lines, names, outputs = SNIPPET.splitlines(), {}, []
+    lines, names, outputs = list(filter(None, SNIPPET.splitlines())), {}, []
     exec("\n".join(lines[:3]), names)
     for row in rows:
         exec("\n".join(lines[3:]).replace('"photo.jpg"', repr(str(photos / row["path"]))), names)

@@ -252,9 +252,11 @@ class Workspace:
         flags["dataset_split_name"] = self.random.choice([None, None, "all", "validation"])
         flags |= {"eval_dir": self.random.choice([None, None, "results"]), "report": False}
         result = self.run_command("evaluate_model", checkpoint_path=model, **flags)
-        if result and not result.metrics["overlap_checked"]:  # The user named the split for an export without its list.
+        if (
+            result and not result.metrics["overlap_checked"]
+        ):  # The user asked for all images, and the export has no list.
             assert model.endswith(".onnx") and not os.path.exists(f"{model}.trained_on")
-            assert flags["dataset_split_name"] or len(self.splits) > 1
+            assert flags["dataset_split_name"] == "all"
             self.counts["unchecked"] += 1
         else:
             assert self._scored or not result
