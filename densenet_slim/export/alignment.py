@@ -13,6 +13,8 @@ def align_channels(graph: nodes.Graph, multiple: int) -> nodes.Graph:
     result: list[nodes.Node] = []
     masks: dict[str, np.ndarray] = {}  # for each tensor, which of its padded channels are the original ones
     pooled_names = {node.name for node in graph if isinstance(node, nodes.GlobalPool)}
+    convs = [node for node in graph if isinstance(node, nodes.Conv | integer_nodes.Conv)]
+    classifier_names = {node.name for node in convs if node is convs[-1] or node.inputs[0] in pooled_names}
     for node in graph:
         count = node.shape[2]
         input_names = node.inputs if isinstance(node, nodes.Concat) else node.inputs[:1]
@@ -20,7 +22,7 @@ def align_channels(graph: nodes.Graph, multiple: int) -> nodes.Graph:
         is_depthwise = isinstance(node, integer_nodes.Conv) and node.depthwise
         if isinstance(node, nodes.Conv | integer_nodes.Conv) and not is_depthwise:
             node = replace(node, kernel=_expand(node.kernel, mask, axis=2))
-            mask = np.arange(count if node.inputs[0] in pooled_names else count + -count % multiple) < count
+            mask = np.arange(count if node.name in classifier_names else count + -count % multiple) < count
         masks[node.name] = mask
         result.append(replace(_expand_outputs(node, mask), shape=(*node.shape[:2], len(mask))))
     return result
