@@ -34,6 +34,8 @@ from densenet_slim.utils.image_size import ImageSize, format_image_size
 
 _MAX_STEPS_PER_CALL = 20  # under XLA; signals are handled between calls
 _MIN_VALIDATION_INTERVAL = 5
+# Without one of these, a run stores no pixels of its training images.
+_SHEET_FLAGS = {"rotation_degrees", "vertical_flip", "color_jitter", "min_crop_area"}
 _DEVICE_PREFETCH = tf.distribute.InputOptions(experimental_per_replica_buffer_size=3)
 
 
@@ -117,7 +119,7 @@ class TrainingLoop:
         dataset_fn = functools.partial(pipeline.create_dataset, self.step)
         iterator = iter(plan.cluster.strategy.distribute_datasets_from_function(dataset_fn, _DEVICE_PREFETCH))
         first_batch = next(iterator)
-        if not self.step and plan.cluster.is_chief:
+        if not self.step and plan.cluster.is_chief and _SHEET_FLAGS & options.overrides.keys():
             preview = functools.partial(pipeline.preview_batch, plan.cluster.get_local_value(first_batch))
             self._writer.submit_task(
                 lambda: example_sheet.write_sheet(self.train_dir, preview(example_sheet.IMAGE_COUNT))

@@ -106,6 +106,7 @@ def test_a_run_that_was_stored_without_the_setting_keeps_its_recipe(initial_weig
     del card["run"]["settings"]["recipe"]["fit_head"]
     path.write_text(json.dumps(card))
     assert_close(run_training(color_records, tmp_path / "run", **flags), expected)
+    assert not list(tmp_path.rglob("augmented_examples.jpg"))
     assert "--fit_head=false" in (tmp_path / "run" / "flags.txt").read_text()
 
 
