@@ -29,6 +29,8 @@ class BenchmarkContext:
     cifar_dir: pathlib.Path  # CIFAR-10's binary batches
     photo_dir: pathlib.Path  # 100 ImageNet-sized JPEG files
     work_dir: pathlib.Path
+    real_data_dir: pathlib.Path = pathlib.Path()  # the repositories that fine_tuning_sets.py reads
+    seed_count: int = 3  # for each fine-tuning run
     smoke: bool = False  # toy sizes, to check that a suite runs
 
     @property

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from benchmarks.context import IMAGE_SIZES, UNTUNED_WEIGHTS, WEIGHTS, BenchmarkContext, create_command
 from benchmarks.processes import Command, run_to_completion
@@ -16,8 +15,6 @@ from benchmarks.processes import Command, run_to_completion
 InputFn = Callable[[BenchmarkContext], pathlib.Path]
 INPUT_FUNCTIONS: list[InputFn] = []
 PHOTO_COPY_COUNT = 10
-# Each split's batch file and images per class. `validation` holds training images, for tuning the peer.
-SUBSET_SPLITS = {"train": ("data_batch_1", 50), "validation": ("data_batch_5", 100), "test": ("test_batch", 200)}
 
 
 def _cache_directory(write_files: Callable[[BenchmarkContext, pathlib.Path], None]) -> InputFn:
@@ -37,7 +34,7 @@ def _cache_directory(write_files: Callable[[BenchmarkContext, pathlib.Path], Non
     return get_directory
 
 
-def _read_cifar_batches(context: BenchmarkContext, pattern: str) -> tuple[np.ndarray, np.ndarray]:
+def read_cifar_batches(context: BenchmarkContext, pattern: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns the images [N, 32, 32, 3] and labels [N] of the batch files whose names match `pattern`."""
     paths = sorted(context.cifar_dir.glob(f"{pattern}.bin"))
     records = np.concatenate([np.fromfile(path, np.uint8).reshape(-1, 3073) for path in paths])
@@ -58,19 +55,8 @@ def prepare_cifar_arrays(context: BenchmarkContext, directory: pathlib.Path) -> 
     """CIFAR-10 as arrays.npz, which the peers load without decoding."""
     arrays: dict[str, Any] = {}
     for split, pattern in (("train", "data_batch_*"), ("test", "test_batch")):
-        arrays[split], arrays[f"{split}_labels"] = _read_cifar_batches(context, pattern)
+        arrays[split], arrays[f"{split}_labels"] = read_cifar_batches(context, pattern)
     np.savez(directory / "arrays.npz", **arrays)
-
-
-@_cache_directory
-def prepare_cifar_subset(context: BenchmarkContext, directory: pathlib.Path) -> None:
-    """SUBSET_SPLITS, as SPLIT/CLASS/*.png."""
-    for split, (batch_name, image_count) in SUBSET_SPLITS.items():
-        images, labels = _read_cifar_batches(context, batch_name)
-        for label in range(10):
-            (class_directory := directory / split / str(label)).mkdir(parents=True)
-            for index, image in enumerate(images[labels == label][:image_count]):
-                Image.fromarray(image).save(class_directory / f"{index}.png")
 
 
 @_cache_directory

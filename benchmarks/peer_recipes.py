@@ -1,4 +1,4 @@
-"""The peers that train to an accuracy, and the selection of their recipes on held-out training images."""
+"""The peer that trains from random weights, and the selection of its recipe on held-out training images."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from benchmarks import inputs
-from benchmarks.context import WEIGHTS, BenchmarkContext
+from benchmarks.context import BenchmarkContext
 from benchmarks.processes import Command, Process, run_to_completion
 from benchmarks.suites import training
 
@@ -28,24 +28,12 @@ FROM_SCRATCH = Peer(
     [{"learning_rate": rate, "shift": shift} for rate, shift in ((0.2, 0), (0.5, 0), (1.0, 0), (0.5, 2))],
     {"epochs": 0.5},
 )
-FINE_TUNING = Peer(
-    "timm_fine_tune",
-    training.Case("densenet121", 128, 32),
-    5,  # the default of our `finetune` recipe, whose learning rates are the last candidate
-    [
-        {"learning_rate": rate, "norm_multiplier": norm, "head_multiplier": head}
-        for rate, norm, head in ((3e-4, 1, 1), (1e-3, 1, 1), (1.5e-4, 10, 20))
-    ],
-    {"size": 64},
-)
 
 
 def create_peer_command(context: BenchmarkContext, peer: Peer, setting: str, recipe: Recipe, split: str) -> Command:
     """Returns the command that trains `peer` and evaluates it on `split`. `setting` is a key of TORCH_SETTINGS."""
-    inputs.prepare_weights(context)
     settings = training.get_peer_settings(peer.case) | training.TORCH_SETTINGS[setting]
-    settings |= {"arrays": inputs.prepare_cifar_arrays(context) / "arrays.npz", "weights": WEIGHTS}
-    settings |= {"subset": inputs.prepare_cifar_subset(context), "epochs": peer.epochs, "split": split}
+    settings |= {"arrays": inputs.prepare_cifar_arrays(context) / "arrays.npz", "epochs": peer.epochs, "split": split}
     return context.create_peer_command(peer.module, {**settings, **recipe})
 
 

@@ -16,7 +16,7 @@ import densenet_slim
 from benchmarks import inputs, machine, peer_recipes, results, tables
 from benchmarks.context import BenchmarkContext
 from benchmarks.processes import ROOT, measure_first_step
-from benchmarks.suites import accuracy, classify, exports, startup, trainer_settings, training
+from benchmarks.suites import accuracy, classify, exports, fine_tuning, startup, trainer_settings, training
 
 SUITES: dict[str, Callable[[BenchmarkContext], Iterable[results.Comparison]]] = {
     "classify": classify.measure_classify,
@@ -25,7 +25,7 @@ SUITES: dict[str, Callable[[BenchmarkContext], Iterable[results.Comparison]]] = 
     "untuned": training.measure_untuned_cases,
     "exports": exports.measure_exports,
     "from_scratch": accuracy.measure_from_scratch,
-    "fine_tuning": accuracy.measure_fine_tuning,
+    "fine_tuning": fine_tuning.measure_fine_tuning,
     "trainer_settings": trainer_settings.measure_trainer_settings,
 }
 
@@ -34,8 +34,7 @@ def prepare_work_directory(context: BenchmarkContext) -> None:
     """Creates the input files, selects the peers' recipes, and fills torch.compile's cache."""
     for prepare_input in inputs.INPUT_FUNCTIONS:
         prepare_input(context)
-    for peer in (peer_recipes.FROM_SCRATCH, peer_recipes.FINE_TUNING):
-        peer_recipes.select_recipe(context, peer)
+    peer_recipes.select_recipe(context, peer_recipes.FROM_SCRATCH)
     for case in (*training.TUNED_CASES, *training.UNTUNED_CASES, peer_recipes.FROM_SCRATCH.case):
         seconds = measure_first_step(training.create_torch_command(context, case, training.COMPILED))
         print(f"{case}: compiled PyTorch's first step after {seconds:.0f} s", flush=True)
@@ -65,6 +64,8 @@ def main() -> None:
     parser.add_argument("--peer_python", type=os.path.abspath, required=True, help="has benchmarks/requirements.txt")
     parser.add_argument("--cifar_dir", type=parse_path, required=True, help="CIFAR-10's binary batches")
     parser.add_argument("--photo_dir", type=parse_path, required=True, help="a directory of 100 ImageNet photos")
+    parser.add_argument("--real_data_dir", type=parse_path, default=ROOT / "runs", help="see docs/benchmarks.md")
+    parser.add_argument("--seed_count", type=int, default=3, help="for each run of fine_tuning")
     parser.add_argument("--work_dir", type=parse_path, default=ROOT / "runs" / "benchmarks")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; all by default")
     mode = parser.add_mutually_exclusive_group()

@@ -1,11 +1,11 @@
-"""Training time and test accuracy on CIFAR-10: from random weights, and fine-tuning ImageNet weights on a subset."""
+"""Training time and test accuracy on CIFAR-10, from random weights."""
 
 import json
 import pathlib
 from collections.abc import Iterator, Mapping
 
 from benchmarks import inputs, peer_recipes
-from benchmarks.context import OUR_TURN_SECONDS, PEER_TURN_SECONDS, WEIGHTS, BenchmarkContext, create_command
+from benchmarks.context import OUR_TURN_SECONDS, PEER_TURN_SECONDS, BenchmarkContext, create_command
 from benchmarks.processes import Command, run_to_completion
 from benchmarks.results import SECONDS, Comparison
 from benchmarks.suites import training
@@ -60,28 +60,3 @@ def measure_from_scratch(context: BenchmarkContext) -> Iterator[Comparison]:
             is_headline=True,
         )
         return
-
-
-def measure_fine_tuning(context: BenchmarkContext) -> Iterator[Comparison]:
-    """Both sides train the same weights on the same images, at the same size, batch size and number of epochs."""
-    peer_spec = peer_recipes.FINE_TUNING
-    if context.smoke:
-        peer_spec = peer_spec._replace(case=peer_spec.case._replace(size=32, batch=4), epochs=0.025)
-    case, epochs, recipe = peer_spec.case, peer_spec.epochs, peer_recipes.select_recipe(context, peer_spec)
-    subset, train_dir = inputs.prepare_cifar_subset(context), context.clear_directory("trainer")
-    setting = training.select_fastest_torch_setting(context, case, training.EAGER_SETTINGS)
-    flags = {"dataset_dir": subset / "train", "checkpoint_path": f"hf:timm/{WEIGHTS}", "num_epochs": epochs}
-    flags |= {"train_image_size": case.size, "batch_size": case.batch}
-    _fill_our_caches(context, flags)
-    peer_command = peer_recipes.create_peer_command(context, peer_spec, setting, recipe, "test")
-    peer, trainer = run_to_completion(peer_command.with_turns(PEER_TURN_SECONDS), _create_trainer(train_dir, flags))
-    yield Comparison(
-        f"Fine-tune {case.model} on {10 * inputs.SUBSET_SPLITS['train'][1]} images for {epochs} epochs",
-        SECONDS,
-        [trainer.seconds],
-        "timm",
-        [peer.steps[-1].seconds],
-        f"{setting}, learning rate {recipe['learning_rate']:g}",
-        accuracies=(_evaluate_run(context, train_dir, subset / "test", "all"), peer_recipes.read_accuracy(peer)),
-        is_headline=True,
-    )

@@ -219,8 +219,20 @@ class Task(abc.ABC):
         return f"{len(self.class_names):,} {self.output_noun}"
 
     def compute_class_weights(self, labels: np.ndarray) -> np.ndarray:
-        """Returns the `weights` of `compute_losses` that give each class of `labels` the same total weight."""
+        """Returns the `weights` of `compute_losses` that give each class of `labels` the same total weight.
+
+        A class without examples gets 1.
+        """
         raise UserError(f"--class_balance does not apply to {self.title}")
+
+    def compute_adjusted_losses(
+        self, logits: tf.Tensor, labels: tf.Tensor, smoothing: float, weights: np.ndarray
+    ) -> tf.Tensor:
+        """Like `compute_losses`, but balances the classes by logit adjustment (Menon et al., 2021).
+
+        The class frequencies, which are inverse to `weights`, offset the logits and receive the smoothed share.
+        """
+        raise NotImplementedError
 
     def compute_known_fraction(self, labels: np.ndarray) -> float:
         """Returns the fraction of `labels` that is not masked."""

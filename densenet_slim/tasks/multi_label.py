@@ -105,7 +105,8 @@ class MultiLabelTask(ClassificationTask):
     def compute_class_weights(self, labels: np.ndarray) -> np.ndarray:
         """Returns [2, classes], for negatives and for positives."""
         counts = np.stack([(labels == 0).sum(0), (labels == 1).sum(0)])
-        return (counts.sum(0) / np.maximum((counts > 0).sum(0) * counts, 1)).astype(np.float32)
+        weights = counts.sum(0) / np.maximum((counts > 0).sum(0) * counts, 1)
+        return np.where(counts, weights, 1).astype(np.float32)
 
     def compute_known_fraction(self, labels: np.ndarray) -> float:
         return float((labels != MASKED).mean())
@@ -120,6 +121,16 @@ class MultiLabelTask(ClassificationTask):
         if weights is not None:
             losses *= tf.where(labels == 1, weights[1], weights[0])
         return tf.reduce_mean(tf.where(labels >= 0, losses, 0.0), 1)
+
+    def compute_adjusted_losses(
+        self, logits: tf.Tensor, labels: tf.Tensor, smoothing: float, weights: np.ndarray
+    ) -> tf.Tensor:
+        import tensorflow as tf
+
+        negative, positive = weights
+        targets = tf.cast(labels == 1, tf.float32) * (1 - smoothing) + smoothing * negative / (negative + positive)
+        logits += np.log(negative / positive)
+        return tf.reduce_mean(tf.where(labels >= 0, tf.nn.softplus(logits) - targets * logits, 0.0), 1)
 
     def encode_targets(self, labels: np.ndarray) -> np.ndarray:
         return np.where(labels == MASKED, np.nan, labels)

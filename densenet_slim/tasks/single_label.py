@@ -119,7 +119,8 @@ class SingleLabelTask(ClassificationTask):
 
     def compute_class_weights(self, labels: np.ndarray) -> np.ndarray:
         counts = np.bincount(labels, minlength=len(self.class_names))
-        return (len(labels) / np.maximum((counts > 0).sum() * counts, 1)).astype(np.float32)
+        weights = len(labels) / np.maximum((counts > 0).sum() * counts, 1)
+        return np.where(counts, weights, 1).astype(np.float32)
 
     def compute_losses(
         self, logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0, weights: np.ndarray | None = None
@@ -129,6 +130,15 @@ class SingleLabelTask(ClassificationTask):
         targets = tf.one_hot(labels, logits.shape[1]) * (1 - smoothing) + smoothing / logits.shape[1]
         losses = -tf.reduce_sum(targets * tf.nn.log_softmax(logits), 1)
         return losses if weights is None else losses * tf.gather(weights, labels)
+
+    def compute_adjusted_losses(
+        self, logits: tf.Tensor, labels: tf.Tensor, smoothing: float, weights: np.ndarray
+    ) -> tf.Tensor:
+        import tensorflow as tf
+
+        priors = 1 / weights / (1 / weights).sum()
+        targets = tf.one_hot(labels, logits.shape[1]) * (1 - smoothing) + smoothing * priors
+        return -tf.reduce_sum(targets * tf.nn.log_softmax(logits + np.log(priors)), 1)
 
     def encode_targets(self, labels: np.ndarray) -> np.ndarray:
         return (labels[:, None] == np.arange(len(self.class_names))).astype(np.float32)

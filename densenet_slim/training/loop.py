@@ -150,6 +150,7 @@ class TrainingLoop:
     def _get_next_validation_step(self) -> int:
         validation_count = math.floor((self.step + 0.5) / self._validation_interval)
         nearest = math.ceil((validation_count + 1) * self._validation_interval - 0.5)  # ties round down
+        nearest += nearest + 1 == self.plan.total_steps  # the run's length may have been rounded up
         return int(min(max(nearest, self.step + 1), self.plan.last_step))
 
     def _validate(self, validator: Validator) -> dict[str, float]:

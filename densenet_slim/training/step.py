@@ -127,11 +127,16 @@ def _compute_gradients(
     weights = state.split_weights(vectors, compute.backend)
     outputs = functional.apply(plan.card.spec, weights, images, mode, seed, plan.card.num_classes)
 
+    def compute_losses(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        if plan.class_weights is not None and recipe.adjusts_logits:
+            return plan.card.task.compute_adjusted_losses(logits, labels, recipe.label_smoothing, plan.class_weights)
+        return plan.card.task.compute_losses(logits, labels, recipe.label_smoothing, plan.class_weights)
+
     def compute_loss(logits: tf.Tensor) -> tf.Tensor:
-        labels, settings = batch["labels"], (recipe.label_smoothing, plan.class_weights)
-        example_losses = plan.card.task.compute_losses(logits, labels, *settings)
+        labels = batch["labels"]
+        example_losses = compute_losses(logits, labels)
         if partner_fraction is not None:
-            partner_losses = plan.card.task.compute_losses(logits, labels[::-1], *settings)
+            partner_losses = compute_losses(logits, labels[::-1])
             example_losses += (partner_losses - example_losses) * partner_fraction[:, 0]
         return tf.reduce_mean(example_losses) / plan.unmasked_fraction
 

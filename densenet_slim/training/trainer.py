@@ -14,7 +14,7 @@ from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.data import store_factory
 from densenet_slim.training import head_fitting, initialization, logger, memory
-from densenet_slim.training.config import planning
+from densenet_slim.training.config import planning, recipe_selection
 from densenet_slim.training.config.options import TrainingResult, TrainOptions
 from densenet_slim.training.distribution import Cluster, create_cluster
 from densenet_slim.training.loop import TrainingLoop
@@ -139,7 +139,8 @@ def _load_source(options: TrainOptions, train_dir: str) -> LoadedCheckpoint | No
     best_directory = os.path.join(train_dir, storage.BEST_DIRECTORY)
     if os.path.realpath(os.path.dirname(source.source)) == os.path.realpath(best_directory):
         raise UserError(f"the run would replace its input {source.source}; choose another --train_dir")
-    if source.averaged and planning.select_recipe_name(options, source, None) == "slim":  # slim restores raw weights
+    is_slim = recipe_selection.select_recipe_name(options, source, None) == "slim"
+    if source.averaged and is_slim:  # slim restores raw weights
         return loading.load_weights(source.source, LoadOptions(model_name=options.model_name, moving_average_decay=0))
     return source
 

@@ -28,9 +28,12 @@ def compute_reference_update(direction):
     st.sampled_from([0, 1e-12, 1, 1e6]),
     st.sampled_from([1, 1e-2, 1e-8]),
     st.integers(1, 3),
+    st.booleans(),
 )
-@example([(400, 140), (64, 128), (1152, 32)], 1, 1e-4, 2)  # several blocks of depth
-def test_the_kernel_matches_the_reference_at_any_shape_scale_and_condition(shapes, scale, smallest_value, threads):
+@example([(400, 140), (64, 128), (1152, 32)], 1, 1e-4, 2, False)  # several blocks of depth
+def test_the_kernel_matches_the_reference_at_any_shape_scale_and_condition(
+    shapes, scale, smallest_value, threads, keeps_scale
+):
     random = np.random.default_rng(np.ravel(shapes))
 
     def make_gradient(shape):
@@ -45,7 +48,7 @@ def test_the_kernel_matches_the_reference_at_any_shape_scale_and_condition(shape
 
     with mock.patch("numba.get_num_threads", return_value=threads):
         tf.function(muon.apply_cpu_kernel, autograph=False)(
-            group, group.slots["Muon"], tf.constant(flat_gradient), tf.constant(0.5), 0.75
+            group, group.slots["Muon"], tf.constant(flat_gradient), tf.constant(0.5), 0.75, keeps_scale
         )
 
     expected_velocity = 0.75 * velocity.astype(float) + flat_gradient
@@ -54,6 +57,6 @@ def test_the_kernel_matches_the_reference_at_any_shape_scale_and_condition(shape
         zip(kernels, Backend().split_weights(flat_gradient + 0.75 * expected_velocity, shapes), strict=True)
     )
     for name, actual in zip(kernels, Backend().split_weights(group.values.read_value(), shapes), strict=True):
-        rescaled = kernels[name] / np.linalg.norm(kernels[name]) * actual.shape[1] ** 0.5
-        expected = rescaled - 0.5 * compute_reference_update(directions[name].numpy())
-        np.testing.assert_allclose(actual, expected, atol=1e-4)
+        factor = actual.shape[1] ** 0.5 / np.linalg.norm(kernels[name])
+        expected = kernels[name] * factor - 0.5 * compute_reference_update(directions[name].numpy())
+        np.testing.assert_allclose(actual * factor if keeps_scale else actual, expected, atol=1e-4)

@@ -7,7 +7,11 @@ import tensorflow as tf
 from sklearn.linear_model import Ridge
 
 import densenet_slim
+from densenet_slim.checkpoints import loading
+from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.training import head_fitting
+from densenet_slim.training.config import planning
+from densenet_slim.training.distribution import create_cluster
 from densenet_slim.training.trainer import train_model
 from densenet_slim.training.variables import create_random_weights
 from densenet_slim.utils.errors import UserError
@@ -79,7 +83,7 @@ def test_training_only_the_classifier_takes_no_step_and_reads_no_held_out_image(
 @pytest.mark.slow
 def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial_weights, tmp_path):
     images = make_images(tmp_path / "images", (8, 8, 8))
-    flags = initial_weights | {"fit_head": True, "num_epochs": 2, "validation_fraction": 0.2, "rotation_degrees": 30}
+    flags = initial_weights | {"num_epochs": 2, "validation_fraction": 0.2, "rotation_degrees": 30, "class_balance": True}
     expected = run_training(images, tmp_path / "whole", **flags)
     assert train_model(make_options(images, tmp_path / "run", on_metrics=lambda row: True, **flags)).step == 0
     for path in (tmp_path / "run").glob("model.ckpt-*"):  # as if it was killed after it had saved best/
@@ -98,16 +102,43 @@ def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial
 
 
 @pytest.mark.slow
-def test_a_run_that_was_stored_without_the_setting_keeps_its_recipe(initial_weights, color_records, tmp_path):
-    flags = initial_weights | {"trainable_scopes": "logits", "num_epochs": 1}
+@pytest.mark.parametrize("changes", [{"trainable_scopes": "logits"}, {"class_balance": True}])
+def test_a_run_that_was_stored_without_the_setting_keeps_its_recipe(initial_weights, color_records, tmp_path, changes):
+    flags = initial_weights | {"num_epochs": 1} | changes
     expected = run_training(color_records, tmp_path / "whole", fit_head=False, **flags)
     run_training(color_records, tmp_path / "run", fit_head=False, max_number_of_steps=2, **flags)
     card = json.loads((path := tmp_path / "run" / "model.ckpt-2.json").read_text())
-    del card["run"]["settings"]["recipe"]["fit_head"]
+    for name in ("fit_head", "adjusts_logits", "frozen_fraction", "has_frozen_statistics"):
+        del card["run"]["settings"]["recipe"][name]
     path.write_text(json.dumps(card))
     assert_close(run_training(color_records, tmp_path / "run", **flags), expected)
     assert not list(tmp_path.rglob("augmented_examples.jpg"))
     assert "--fit_head=false" in (tmp_path / "run" / "flags.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, (True, "muon", 0.5)),
+        ({"num_epochs": 3, "batch_size": 4, "class_balance": True}, (True, "muon", 0.5)),
+        ({"num_epochs": 4}, (True, "muon", 0.25)),
+        ({"fit_head": False}, (False, "adam", 0)),
+        ({"learning_rate": 1e-3}, (False, "adam", 0)),
+        ({"trainable_scopes": "block3,logits"}, (False, "adam", 0)),
+        ({"checkpoint_exclude_scopes": None}, (False, "adam", 0)),
+        ({"checkpoint_exclude_scopes": "block3,logits"}, (False, "adam", 0)),
+        ({"fit_head": True, "learning_rate": 0.02}, (True, "muon", 0.5)),
+        ({"fit_head": True, "optimizer": "adam"}, (True, "adam", 0)),
+    ],
+)
+def test_a_new_classifier_gets_the_short_recipe_unless_a_flag_describes_another(
+    initial_weights, color_records, flags, expected
+):
+    options = make_options(color_records, "unused", **initial_weights | flags)
+    source = loading.load_weights(options.checkpoint_path, LoadOptions())
+    recipe = planning.create_plan(options, create_cluster(options), source, None).recipe
+    assert (recipe.fit_head, recipe.optimizer, recipe.frozen_fraction) == expected
+    assert recipe.has_frozen_statistics == recipe.adjusts_logits == (recipe.optimizer == "muon")
 
 
 def test_fitting_needs_restored_layers(color_records):

@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 import tensorflow as tf
+from sklearn.metrics import log_loss
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -84,7 +85,8 @@ def test_the_papers_recipes():
     assert (imagenet.batch_size, imagenet.num_epochs, imagenet.milestones) == (32, 90, (1 / 3, 2 / 3))
 
 
-def test_muon_follows_the_singular_vectors_of_each_kernel():
+@pytest.mark.parametrize("keeps_scale", [False, True])
+def test_muon_follows_the_singular_vectors_of_each_kernel(keeps_scale):
     random = np.random.default_rng(0)
     shapes = {
         "a": (1, 1, 20, 4),
@@ -97,10 +99,12 @@ def test_muon_follows_the_singular_vectors_of_each_kernel():
     kernels, directions = ({k: np.float32(random.normal(size=v)) for k, v in shapes.items()} for _ in range(2))
     group = ParameterGroup(list(shapes), kernels, {})
     flat = np.concatenate([direction.ravel() for direction in directions.values()])
-    results = Backend().split_weights(muon.compute_next_values(group, flat, 0.1, tf.float32), list(shapes.values()))
+    next_values = muon.compute_next_values(group, flat, 0.1, tf.float32, keeps_scale=keeps_scale)
+    results = Backend().split_weights(next_values, list(shapes.values()))
     for name, new in zip(shapes, results, strict=True):
         columns = shapes[name][-1]
-        moved = (kernels[name] / np.linalg.norm(kernels[name]) * columns**0.5 - new.numpy()).reshape(-1, columns) / 0.1
+        factor = columns**0.5 / np.linalg.norm(kernels[name])
+        moved = (kernels[name] * factor - new.numpy() * (factor if keeps_scale else 1)).reshape(-1, columns) / 0.1
         left, _, right = np.linalg.svd(directions[name].reshape(-1, columns), full_matrices=False)
         values = left.T @ moved @ right.T
         np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-3)
@@ -113,6 +117,27 @@ def test_a_masked_label_gives_no_gradient():
         task = tasks.create_task("abc", "multi")
         loss = task.compute_losses(logits, tf.constant(labels), 0.1, task.compute_class_weights(labels))
     assert ((tape.gradient(loss, logits).numpy() == 0) == (labels == -1)).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("label_mode", ["single", "multi"])
+def test_logit_adjustment_makes_an_uninformed_model_predict_every_class_equally(label_mode, seed):
+    generator, task = np.random.default_rng(seed), tasks.create_task("abc", label_mode)
+    labels = generator.permutation(np.repeat([0, 1, 2], generator.integers(1, 50, 3)))
+    if label_mode == "multi":
+        labels = np.concatenate([np.eye(3, dtype=int)[labels], [[-1, 1, -1]]])
+    biases, weights = tf.Variable(tf.zeros(3)), task.compute_class_weights(labels)
+    with tf.GradientTape() as tape:
+        logits = tf.tile(biases[None], [len(labels), 1])
+        loss = tf.reduce_mean(task.compute_adjusted_losses(logits, tf.constant(labels), 0.1 * seed, weights))
+    np.testing.assert_allclose(tape.gradient(loss, biases), 0, atol=1e-6)
+
+
+def test_logit_adjustment_is_the_cross_entropy_of_the_reweighted_probabilities():
+    logits, labels = np.float32(np.random.default_rng(0).normal(size=(10, 3))), np.array([0] * 6 + [1] * 3 + [2])
+    odds = np.exp(logits) * [0.6, 0.3, 0.1]
+    losses = TASK.compute_adjusted_losses(logits, tf.constant(labels), 0, TASK.compute_class_weights(labels))
+    np.testing.assert_allclose(np.mean(losses), log_loss(labels, odds / odds.sum(1, keepdims=True)), rtol=1e-5)
 
 
 def test_balancing_gives_each_class_equal_weight():

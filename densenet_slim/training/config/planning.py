@@ -13,12 +13,10 @@ from densenet_slim.backends.gpu_costs import Workload
 from densenet_slim.checkpoints import class_mapping, loading, training_set
 from densenet_slim.checkpoints.migration.splits import HELD_OUT_KEY
 from densenet_slim.checkpoints.model_card import FOLD_KEY, LoadedCheckpoint, ModelCard, Weights
-from densenet_slim.data import catalog, store_factory
 from densenet_slim.data.identity import IdentitySet
 from densenet_slim.data.settings import PER_IMAGE
-from densenet_slim.nets.specs import DenseNetSpec
 from densenet_slim.training import calibration
-from densenet_slim.training.config import backend_selection, preprocessing_config, recipes, restoring, scopes
+from densenet_slim.training.config import backend_selection, preprocessing_config, recipe_selection, recipes
 from densenet_slim.training.config.backend_selection import ComputeConfig
 from densenet_slim.training.config.options import TrainOptions
 from densenet_slim.training.config.recipes import Recipe
@@ -27,14 +25,13 @@ from densenet_slim.training.inputs import example_selection
 from densenet_slim.training.inputs.examples import Examples, JoinedSplits
 from densenet_slim.training.optimization import schedules
 from densenet_slim.training.run_directory.resuming import RestoredCheckpoint
-from densenet_slim.training.variables import NetworkVariables, describe_variables
+from densenet_slim.training.variables import NetworkVariables
 from densenet_slim.transforms.augmentation import Augmentation
 from densenet_slim.utils import outputs
 from densenet_slim.utils.errors import UserError
 from densenet_slim.utils.image_size import ImageSize, to_shape
 
 PREFERS_LATER_KEY = "prefers_later_checkpoint"  # whether best/ takes a later one that is within a standard error
-SMALL_SIDE = 64
 SMALL_MODEL = "densenet_bc_40_24"
 
 
@@ -135,23 +132,6 @@ class TrainingPlan:
         return run if self.held_out_indices is None else {**run, HELD_OUT_KEY: self.held_out_indices}
 
 
-def select_recipe_name(options: TrainOptions, source: LoadedCheckpoint | None, resumed_card: ModelCard | None) -> str:
-    """Returns --recipe, else the resumed run's, else `slim` for a command that slim could run, else the default."""
-    if options.recipe:
-        return options.recipe
-    if resumed_card:
-        return _get_recipe_name(resumed_card)
-    has_slim_weights = source is None or (source.is_tf_checkpoint and _get_recipe_name(source.card) == "slim")
-    is_tfds = (options.dataset_name or "").startswith(catalog.TFDS_PREFIX)
-    if has_slim_weights and options.is_slim_command and not is_tfds and not store_factory.is_source(options):
-        return "slim"
-    return "finetune" if source else "fast"
-
-
-def _get_recipe_name(card: ModelCard) -> str:
-    return card.run["settings"]["recipe"]["name"] if card.run else "slim"
-
-
 def create_plan(
     options: TrainOptions, cluster: Cluster, source: LoadedCheckpoint | None, restored: RestoredCheckpoint | None
 ) -> TrainingPlan:
@@ -164,7 +144,7 @@ def create_plan(
     records, fixed_split = example_selection.open_records(options, resumed_card, source_card)
     if records.is_cached:
         _ = records.pixels
-    name = select_recipe_name(options, source, resumed_card)
+    name = recipe_selection.select_recipe_name(options, source, resumed_card)
     if not options.recipe:
         options = dataclasses.replace(options, **recipes.add_optimizer_rate(name, options.overrides))
     card, augmentation = _create_card(options, records, name, resumed_card or source_card, resumed_card is not None)
@@ -181,30 +161,9 @@ def create_plan(
     trained_on, initial_card = trained_on.union(train.get_identities()), resumed_card or source_card
     task = card.task.adapt_to_training(train.get_labels(), initial_card.task if initial_card else None)
     card = dataclasses.replace(card, task=task, training_set_digest=training_set.compute_digest(trained_on))
-    batches_per_step = cluster.replica_count * options.accumulation_steps
-    is_small, is_densenet = max(card.transform.shape) <= SMALL_SIDE, isinstance(card.spec, DenseNetSpec)
-    context = recipes.RecipeContext(
-        records.first_split.name, len(train), is_small, batches_per_step, options.max_number_of_steps, is_densenet
+    recipe, context, variables, frozen_names, weights = recipe_selection.select_recipe(
+        options, cluster, card, train, source, resumed_card
     )
-    weight_decay = recipes.resolve_recipe(name, context, options.overrides).weight_decay
-    variables = describe_variables(card, options.seed, weight_decay)
-    frozen_names = scopes.select_frozen_variables(list(variables.shapes), options.trainable_scopes)
-    weights = restoring.select_restored_weights(options, card, variables, source) if source else {}
-    is_head_only = frozen_names.issuperset(variables.shapes.keys() - {*variables.head_names})
-    if resumed_card:
-        fits_head = bool(resumed_card.run and resumed_card.run["settings"]["recipe"].get("fit_head"))
-    else:
-        fits_head = restoring.can_fit_head(options, card, variables, weights, len(train)) and is_head_only
-    context = dataclasses.replace(context, fits_head=fits_head, is_head_only=is_head_only)
-    recipe = recipes.resolve_recipe(name, context, options.overrides)
-    if resumed_card and resumed_card.run and _get_recipe_name(resumed_card) == name:
-        recipe = recipes.restore_constants(recipe, resumed_card.run["settings"]["recipe"])
-    if not is_densenet:
-        _reject_densenet_options(options, recipe, card.spec.name)
-    if not task.uses_label_smoothing and options.label_smoothing is None:
-        recipe = recipe.replace(label_smoothing=0)
-    if recipe.class_balance:
-        task.compute_class_weights(train.get_labels())  # which refuses a task without classes
     total_steps, steps_per_epoch = context.get_total_steps(recipe), context.get_steps_per_epoch(recipe)
     if total_steps is None and recipe.learning_rate_decay_type in ("linear", "steps"):
         raise UserError(f"{recipe.learning_rate_decay_type} decay needs --num_epochs or --max_number_of_steps")
@@ -212,11 +171,6 @@ def create_plan(
         raise UserError("--early_stopping_patience needs validation data; set --validation_fraction")
     epochs = (total_steps or 0) / steps_per_epoch
     augmentation = preprocessing_config.adjust_augmentation(augmentation, recipe, records, epochs)
-    if not frozen_names and isinstance(card.spec, DenseNetSpec):
-        frozen_names = scopes.select_first_blocks(
-            list(variables.shapes), int(recipe.frozen_fraction * len(card.spec.blocks))
-        )
-    frozen_names |= variables.moving_names if recipe.has_frozen_statistics else frozenset()
     workload = Workload.from_network(variables.shapes, variables.outputs, recipe.batch_size, is_training=True)
     jit_compile = backend_selection.should_compile(options, cluster, workload, total_steps)
     stages = schedules.list_resizing_stages(total_steps, card.transform.size, card.spec)
@@ -289,12 +243,12 @@ def _get_earlier_training_set(
 
 
 def _get_origin(
-    options: TrainOptions, source: LoadedCheckpoint | None, resumed_card: ModelCard | None, is_noisy: bool
+    options: TrainOptions, source: LoadedCheckpoint | None, resumed_card: ModelCard | None, has_noisy_scores: bool
 ) -> dict[str, Any]:
-    """`is_noisy` is whether the checkpoints typically differ by less than validation can measure."""
+    """`has_noisy_scores` is whether the checkpoints typically differ by less than validation can measure."""
     if resumed_card is None:
         pinned = {"pinned_initial_weights": options.describe_initial_weights(source.pinned_path)} if source else {}
-        prefers_later = is_noisy and not options.selection_metric
+        prefers_later = has_noisy_scores and not options.selection_metric
         return {"initial_weights": options.describe_initial_weights(), **pinned, PREFERS_LATER_KEY: prefers_later}
     settings = resumed_card.run["settings"] if resumed_card.run else {}
     return {
@@ -302,23 +256,12 @@ def _get_origin(
     }
 
 
-def _reject_densenet_options(options: TrainOptions, recipe: Recipe, model_name: str) -> None:
-    is_set = {
-        "--optimizer=muon": recipe.optimizer == "muon",
-        "--progressive_resizing": recipe.progressive_resizing,
-        "--dropout_keep_prob": "dropout_keep_prob" in options.overrides,
-        "--memory_efficient": options.memory_efficient,
-        "--sync_batch_norm": options.sync_batch_norm,
-    }
-    if flag := next(filter(is_set.get, is_set), None):
-        raise UserError(f"{flag} applies to DenseNets only, not to --model_name={model_name}")
-
-
 def _create_card(
     options: TrainOptions, records: JoinedSplits, recipe: str, source_card: ModelCard | None, resuming: bool
 ) -> tuple[ModelCard, Augmentation]:
     data = records.first_split
-    is_small = recipe != "slim" and max(to_shape(options.train_image_size or records.image_size or 224)) <= SMALL_SIDE
+    side = max(to_shape(options.train_image_size or records.image_size or 224))
+    is_small = recipe != "slim" and side <= recipe_selection.SMALL_SIDE
     default = ("densenet_bc_100_12" if recipe == "paper" else SMALL_MODEL) if is_small else "densenet121"
     is_inherited = source_card and options.model_name in (None, source_card.spec.name)
     spec = source_card.spec if source_card and is_inherited else loading.resolve_spec(options.model_name or default)

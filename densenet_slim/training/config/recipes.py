@@ -27,6 +27,7 @@ class Recipe(_RecipeFlags):
     head_rate: float = 1.0
     frozen_fraction: float = 0.0  # of the dense blocks, from the input on, unless --trainable_scopes is set
     has_frozen_statistics: bool = False  # whether every normalization keeps the initial weights' statistics
+    adjusts_logits: bool = False  # whether --class_balance offsets the logits, instead of weighting the losses
 
     def replace(self, **changes: Any) -> "Recipe":
         return dataclasses.replace(self, **changes)
@@ -141,14 +142,18 @@ def _create_fast_recipe(context: RecipeContext, overrides: Mapping[str, Any]) ->
 
 def _create_finetune_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
     base = _LINEAR_DECAY.replace(name="finetune", learning_rate=1.5e-4, norm_rate=10, head_rate=20)
-    if not overrides.get("fit_head", context.fits_head):
+    base = base.replace(fit_head=overrides.get("fit_head", context.fits_head))
+    if base.fit_head and context.is_head_only:
+        recipe, steps = _set_length(base.replace(head_rate=1), context, overrides, epochs=0, steps=0)
+    elif base.fit_head and overrides.get("optimizer", "muon") == "muon":
+        # The classifier suits the initial statistics. Keeping those also permits small batches, so more updates.
+        base = base.replace(has_frozen_statistics=True, batch_size=16, adjusts_logits=True)
+        base = base.replace(optimizer="muon", momentum=0.8, learning_rate=0.012, norm_rate=0.02, head_rate=0.02)
+        recipe, steps = _set_length(base, context, overrides, epochs=2, steps=1)
+        is_long = steps > round(3 * context.get_steps_per_epoch(recipe))
+        recipe = recipe.replace(frozen_fraction=0.25 if is_long else 0.5)
+    else:
         recipe, steps = _set_length(base, context, overrides, epochs=5, steps=60)
-    elif context.is_head_only:
-        recipe, steps = _set_length(base.replace(fit_head=True, head_rate=1), context, overrides, epochs=0, steps=0)
-    else:  # The classifier suits the initial statistics. Keeping those also permits small batches, so more updates.
-        base = base.replace(fit_head=True, has_frozen_statistics=True, frozen_fraction=0.5, batch_size=8)
-        base = base.replace(learning_rate=1e-4, norm_rate=3, head_rate=2)
-        recipe, steps = _set_length(base, context, overrides, epochs=2, steps=20)
     return _add_warmup(recipe, context, steps)
 
 

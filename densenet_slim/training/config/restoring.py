@@ -50,11 +50,13 @@ def can_fit_head(
     """Returns whether the classifier is all that is not `restored`, and the data is within the limits of a fit.
 
     Raises:
-        UserError: If --fit_head is set, and the run has no restored DenseNet to compute embeddings with.
+        UserError: If --fit_head is set, and the run has no restored DenseNet, or too many images.
     """
     new_names = variables.shapes.keys() - restored.keys()
     has_embeddings = isinstance(card.spec, DenseNetSpec) and new_names <= set(variables.head_names)
     if options.fit_head and not has_embeddings:
         raise UserError("--fit_head needs a DenseNet whose layers are all restored from --checkpoint_path")
-    is_small = example_count <= min(_MAX_FITTED_EXAMPLES, _MAX_FITTED_TARGETS // card.num_classes)
-    return has_embeddings and bool(new_names) and is_small
+    limit = min(_MAX_FITTED_EXAMPLES, _MAX_FITTED_TARGETS // card.num_classes)
+    if options.fit_head and example_count > limit:
+        raise UserError(f"--fit_head takes at most {limit:,} images of these classes, not {example_count:,}; omit it")
+    return has_embeddings and bool(new_names) and example_count <= limit

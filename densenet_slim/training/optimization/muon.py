@@ -1,4 +1,7 @@
-"""Muon (Jordan et al., 2024) on kernels of fixed norm. Kernels of similar shape are orthogonalized as a batch."""
+"""Muon (Jordan et al., 2024), with steps relative to each kernel's norm.
+
+Kernels of similar shape are orthogonalized as a batch.
+"""
 
 import collections
 import itertools
@@ -26,18 +29,28 @@ def orthogonalize(matrices: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def compute_next_values(
-    group: ParameterGroup, direction: tf.Tensor, learning_rate: tf.Tensor, dtype: tf.DType, is_compiled: bool = False
+    group: ParameterGroup,
+    direction: tf.Tensor,
+    learning_rate: tf.Tensor,
+    dtype: tf.DType,
+    is_compiled: bool = False,
+    keeps_scale: bool = False,
 ) -> tf.Tensor:
     """Returns the group's flat values after one step along the flat `direction`.
 
-    Each kernel is first rescaled to a fixed norm, which is valid only if batch normalization follows it.
+    Each kernel is first rescaled to a fixed norm, which is valid only if the batch's statistics normalize its output.
+    With `keeps_scale`, the step is scaled to the kernel instead.
     """
     shapes = [(math.prod(shape[:-1]), shape[-1]) for shape in group.shapes.values()]
     kernels, directions = (Backend().split_weights(flat, shapes) for flat in (group.values.read_value(), direction))
     for indices in _assign_stacks(shapes):
         current, updates = (_stack_matrices([parts[i] for i in indices]) for parts in (kernels, directions))
-        rescaled = tf.math.l2_normalize(current, [1, 2]) * [[[math.sqrt(shapes[i][1])]] for i in indices]
-        updated = rescaled - learning_rate * orthogonalize(updates, dtype)
+        fixed_norms = [[[math.sqrt(shapes[i][1])]] for i in indices]
+        steps = learning_rate * orthogonalize(updates, dtype)
+        if keeps_scale:
+            updated = current - steps * (tf.norm(current, axis=(1, 2), keepdims=True) / fixed_norms)
+        else:
+            updated = tf.math.l2_normalize(current, [1, 2]) * fixed_norms - steps
         if is_compiled:  # or XLA would compute each slice in a kernel of its own
             updated = xla.optimization_barrier(updated)[0]
         for position, index in enumerate(indices):
@@ -68,7 +81,12 @@ def _assign_stacks(shapes: list[tuple[int, int]]) -> list[list[int]]:
 
 
 def apply_cpu_kernel(
-    group: ParameterGroup, velocity: tf.Variable, gradient: tf.Tensor, learning_rate: tf.Tensor, momentum: float
+    group: ParameterGroup,
+    velocity: tf.Variable,
+    gradient: tf.Tensor,
+    learning_rate: tf.Tensor,
+    momentum: float,
+    keeps_scale: bool,
 ) -> None:
     """Updates `velocity` by Nesterov's rule, and `group` as `compute_next_values` does, in one float32 op."""
     from densenet_slim.backends.cpu.training import muon  # Numba is slow to import
@@ -76,7 +94,7 @@ def apply_cpu_kernel(
     shapes = [(math.prod(shape[:-1]), shape[-1]) for shape in group.shapes.values()]
     state = group.values.read_value(), velocity.read_value()
     next_values, next_velocity = muon.compute_next_state(
-        state, gradient, shapes, (*_QUINTIC, _ITERATIONS), learning_rate, momentum
+        state, gradient, shapes, (*_QUINTIC, _ITERATIONS), learning_rate, momentum, keeps_scale
     )
     group.values.assign(next_values)
     velocity.assign(next_velocity)

@@ -46,12 +46,13 @@ def apply_gradient(
     epsilon = recipe.opt_epsilon
     dtype = tf.bfloat16 if compute.dtype == tf.bfloat16 else tf.float32  # of Muon's matrix products
     if rule == "muon" and compute.name == "cpu" and dtype == tf.float32:
-        muon.apply_cpu_kernel(group, slots[0], gradient, learning_rate, recipe.momentum)
+        muon.apply_cpu_kernel(group, slots[0], gradient, learning_rate, recipe.momentum, recipe.has_frozen_statistics)
     elif rule == "muon":
         velocity = slots[0] * recipe.momentum + gradient
         slots[0].assign(velocity)
         direction = gradient + recipe.momentum * velocity
-        group.values.assign(muon.compute_next_values(group, direction, learning_rate, dtype, compute.jit_compile))
+        settings = dtype, compute.jit_compile, recipe.has_frozen_statistics
+        group.values.assign(muon.compute_next_values(group, direction, learning_rate, *settings))
     elif rule == "sgd":
         ops.ResourceApplyGradientDescent(var=group.values.handle, alpha=learning_rate, delta=gradient)
     elif rule in ("momentum", "nesterov"):

@@ -29,6 +29,7 @@ def compute_next_state(
     rule: tuple[float, float, float, int],
     learning_rate: tf.Tensor,
     momentum: float,
+    keeps_scale: bool,
 ) -> list[tf.Tensor]:
     """Returns `state`, the flat values and velocity of matrices of `shapes`, after one step.
 
@@ -37,7 +38,7 @@ def compute_next_state(
     task_count, spec = min(numba.get_num_threads(), len(shapes)), OutputSpec(gradient.shape)
     constants = [tf.constant(item, tf.float32) for item in (_assign_tasks(shapes, task_count), rule)]
     inputs = [*state, gradient, *constants, tf.reshape(learning_rate, [1])]
-    return call_kernel(apply_muon, inputs, [spec, spec], float(momentum), task_count)
+    return call_kernel(apply_muon, inputs, [spec, spec], float(momentum), int(keeps_scale), task_count)
 
 
 def _assign_tasks(shapes: list[tuple[int, int]], task_count: int) -> Array:
@@ -103,7 +104,9 @@ def _compute_factor(x: Array, shape: Any, rule: Array, squares: Array) -> int:
 
 
 @compile_task
-def _update_matrices(arrays: Any, table: Array, rule: Array, rate: float, momentum: float, task: int) -> None:
+def _update_matrices(
+    arrays: Any, table: Array, rule: Array, rate: float, momentum: float, keeps_scale: int, task: int
+) -> None:
     (values, velocity, gradient, next_values, next_velocity), end = arrays, 0
     decay = broadcast(np.float32(momentum))
     for index in range(len(table)):
@@ -127,7 +130,10 @@ def _update_matrices(arrays: Any, table: Array, rule: Array, rate: float, moment
             squared_norm += update[0, lane]
         factor = squares[_compute_factor(direction, (row_count, width), rule, squares)]
         _multiply(direction, factor, update, (row_count, width, width), np.bool_(False))
-        scale, step = broadcast(np.float32(np.sqrt(width / max(squared_norm, 1e-12)))), broadcast(np.float32(rate))
+        factors = np.sqrt(width / max(squared_norm, 1e-12)), np.float64(rate)
+        if keeps_scale:
+            factors = 1.0, rate * np.sqrt(squared_norm / width)
+        scale, step = broadcast(np.float32(factors[0])), broadcast(np.float32(factors[1]))
         for row in range(row_count):
             for c in range(0, width, LANES):
                 offset, lane_count = start + row * width + c, width - c
@@ -146,8 +152,9 @@ def apply_muon(
     next_values: Array,
     next_velocity: Array,
     momentum: float,
+    keeps_scale: int,
     task_count: int,
 ) -> None:
     """The op of `compute_next_state`. `table` is from `_assign_tasks`."""
     arrays = values, velocity, gradient, next_values, next_velocity
-    run_parallel(_update_matrices, (arrays, table, rule, rate[0], momentum), task_count)
+    run_parallel(_update_matrices, (arrays, table, rule, rate[0], momentum, keeps_scale), task_count)
