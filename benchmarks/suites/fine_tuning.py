@@ -1,7 +1,7 @@
 """Fine-tuning on real data: the test score against the time of the whole process.
 
 The runs of one case and seed take turns. Their results are kept in the work directory, so the suite can be stopped and
-continued, or extended by more seeds.
+continued, or extended by more seeds. Delete fine_tuning_runs.json there after changing a recipe.
 """
 
 import json

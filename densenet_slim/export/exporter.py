@@ -73,7 +73,7 @@ def export_model(options: ExportOptions) -> ExportResult:
         with files.write_atomically(str(target.parent), publish_last=[target.name]) as staging_directory:
             path = pathlib.Path(staging_directory, target.name)
             if options.checkpoint_path:
-                result = _write_verified(path, target, os.fspath(options.checkpoint_path), options)
+                result = _write_and_verify_export(path, target, os.fspath(options.checkpoint_path), options)
             else:
                 result = ExportResult(str(target), graph_def.write_graph_def(path, options))
             size = sum(entry.stat().st_size for entry in (path, *path.rglob("*")) if entry.is_file())
@@ -88,7 +88,7 @@ def export_model(options: ExportOptions) -> ExportResult:
     return dataclasses.replace(result, summary=f"wrote:   {target} ({size / 1e6:.2f} MB)\n{result.summary}")
 
 
-def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, options: ExportOptions) -> ExportResult:
+def _write_and_verify_export(path: pathlib.Path, target: pathlib.Path, source: str, options: ExportOptions) -> ExportResult:
     """Exports the checkpoint `source` to the staging `path`, and describes it by its final path, `target`."""
     format = options.resolved_format
     if format in runtimes.RUNTIME_MODULES:
@@ -100,7 +100,7 @@ def _write_verified(path: pathlib.Path, target: pathlib.Path, source: str, optio
     if trained_on is not None:
         path.with_name(path.name + training_set.EXPORT_SUFFIX).write_bytes(trained_on.to_bytes())
     if format == "safetensors":
-        error, summary = timm_directory.write_verified(
+        error, summary = timm_directory.write_and_verify_directory(
             path, target, dataclasses.replace(checkpoints[0], card=card), options
         )
         return ExportResult(str(target), summary, f"{target}{LABELS_SUFFIX}", error)

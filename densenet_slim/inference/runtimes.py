@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import threading
@@ -24,7 +25,6 @@ _CHUNK_PIXELS = 1 << 16  # these runtimes are fastest on batches that stay in th
 _TELEMETRY_OPT_OUT = "ORT_DISABLE_TELEMETRY"
 _ENVIRONMENT_LOCK = threading.RLock()
 TENSORFLOW = "TensorFlow"
-_first_process_ids: dict[str, int] = {}  # by runtime
 
 BatchFunction = Callable[[np.ndarray], np.ndarray]
 Outputs = tuple[np.ndarray, np.ndarray]  # logits and predictions
@@ -56,6 +56,12 @@ def map_chunks(function: BatchFunction, pixels: np.ndarray, chunk_size: int) -> 
     return np.concatenate([function(pixels[start : start + size]) for start in range(0, len(pixels) or 1, size)])
 
 
+@functools.cache
+def _get_tensorflow_process_id() -> int:
+    """Returns the id of the first process that called it, since a forked child inherits the result."""
+    return os.getpid()
+
+
 def create_fork_guard(runtime: str) -> Callable[[Callable[[np.ndarray], Any]], Callable[[np.ndarray], Any]]:
     """Returns a decorator for the functions of a model that is about to be loaded in `runtime`.
 
@@ -64,10 +70,7 @@ def create_fork_guard(runtime: str) -> Callable[[Callable[[np.ndarray], Any]], C
     """
     process_id, advice = os.getpid(), "start the process with multiprocessing's spawn method"
     if runtime == TENSORFLOW:
-        process_id, advice = (
-            _first_process_ids.setdefault(runtime, process_id),
-            f"load no model before the fork, or {advice}",
-        )
+        process_id, advice = _get_tensorflow_process_id(), f"load no model before the fork, or {advice}"
     else:
         advice = f"load the model after the fork, or {advice}"
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from densenet_slim.checkpoints import loading
 from densenet_slim.checkpoints.graph_initialization import create_init_fn
+from densenet_slim.checkpoints.importers import timm_weights
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.inference.predictor import create_predictor
 from densenet_slim.nets import nets_factory, specs
@@ -157,6 +158,21 @@ def test_weights_without_a_head_can_only_be_fine_tuned(torch_style):
     assert loading.load_weights("w.safetensors", LoadOptions()).card.class_names == ()
     with pytest.raises(UserError, match="has no classifier"):
         load_checkpoint("w.safetensors")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_safetensors_are_parsed_as_by_their_library_and_refused_if_cut_or_extended(seed):
+    generator = np.random.default_rng(seed)
+    dtypes = generator.choice(["float16", "float32", "float64", "int64", "uint8"], 8)
+    shapes = [tuple(generator.integers(0, 4, generator.integers(4))) for _ in dtypes]
+    arrays = {f"x{i}": np.array(generator.random(shapes[i]) * 9, dtype) for i, dtype in enumerate(dtypes)}
+    data = safetensors.numpy.save(arrays, {"key": "value"})
+    tensors, metadata = timm_weights._parse_safetensors(data)
+    np.testing.assert_equal(tensors, {k: v for k, v in safetensors.numpy.load(data).items() if v.dtype.kind == "f"})
+    assert metadata == {"key": "value"}
+    for damaged in (data + b"0", *(data[:length] for length in generator.integers(len(data), size=20))):
+        with pytest.raises(ValueError):
+            timm_weights._parse_safetensors(damaged)
 
 
 def test_another_network_is_rejected(torch_style):

@@ -92,7 +92,7 @@ def test_what_timm_cannot_express_is_refused_by_name(exported, tmp_path, spec_ch
     )
     run = dataclasses.replace(run, card=dataclasses.replace(run.card, spec=spec, transform=transform))
     with pytest.raises(UserError, match=f"timm cannot express {spec.name} with {message}"):
-        timm_directory.write_verified(path, path, run, None)
+        timm_directory.write_and_verify_directory(path, path, run, None)
 
 
 def test_the_export_keeps_another_programs_config_and_needs_timms_filename(exported):

@@ -11,7 +11,7 @@ from densenet_slim.checkpoints import loading
 from densenet_slim.checkpoints.options import LoadOptions
 from densenet_slim.training import head_fitting
 from densenet_slim.training.config import planning
-from densenet_slim.training.distribution import create_cluster
+from densenet_slim.training.distribution import Cluster
 from densenet_slim.training.trainer import train_model
 from densenet_slim.training.variables import create_random_weights
 from densenet_slim.utils.errors import UserError
@@ -19,12 +19,14 @@ from tests.helpers.data import private_cache  # noqa: F401
 from tests.helpers.training import (
     assert_close,
     create_plan,
+    fork_script,
     make_images,
     make_options,
     read_metrics,
     read_tensors,
     run_training,
     save_initial_weights,
+    wait_for_exit,
 )
 
 
@@ -95,7 +97,9 @@ def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial
     changed = {name for name in initial if name in expected and not np.array_equal(initial[name], expected[name])}
     assert any("/block3/" in name for name in changed)
     assert not any(part in name for name in changed for part in ("/block1/", "/moving_"))
-    assert "--checkpoint_path=" in (tmp_path / "run" / "flags.txt").read_text()
+    flag_file = tmp_path / "run" / "flags.txt"
+    wait_for_exit(fork_script("train_image_classifier.py", flagfile=flag_file, train_dir=tmp_path / "replay"))
+    assert_close(read_tensors(tmp_path / "replay"), expected)
     unseen = make_images(tmp_path / "unseen", (2, 2, 2), seed=1)
     densenet_slim.evaluate_model(checkpoint_path=tmp_path / "whole", dataset_dir=unseen, eval_dir=tmp_path / "eval")
     assert "Augmented training images" in (tmp_path / "eval" / "report.html").read_text()
@@ -136,7 +140,7 @@ def test_a_new_classifier_gets_the_short_recipe_unless_a_flag_describes_another(
 ):
     options = make_options(color_records, "unused", **initial_weights | flags)
     source = loading.load_weights(options.checkpoint_path, LoadOptions())
-    recipe = planning.create_plan(options, create_cluster(options), source, None).recipe
+    recipe = planning.create_plan(options, Cluster(), source, None).recipe
     assert (recipe.fit_head, recipe.optimizer, recipe.frozen_fraction) == expected
     assert recipe.has_frozen_statistics == recipe.adjusts_logits == (recipe.optimizer == "muon")
 

@@ -55,7 +55,7 @@ def assemble_checkpoint(
     }
     check_shapes(f"{source} is not a supported DenseNet", weights, shapes)
     with np.errstate(all="ignore"):  # `loading` reports a value that is not finite
-        weights = {name: np.array(value, np.float32, order="C") for name, value in weights.items()}
+        weights = {name: np.asarray(value, np.float32) for name, value in weights.items()}
     is_imagenet = num_classes in (1000, 1001)
     task = tasks.create_task(get_default_class_names(num_classes), label_mode)
     card = ModelCard(spec, transform, task, has_class_names=is_imagenet)

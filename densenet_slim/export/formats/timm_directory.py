@@ -21,7 +21,7 @@ _ARCHITECTURES = ("densenet121", "densenet161", "densenet169", "densenet201")  #
 _CROP_MODES = {"resize_crop": "center", "stretch": "squash"}
 
 
-def write_verified(
+def write_and_verify_directory(
     path: pathlib.Path, target: pathlib.Path, checkpoint: LoadedCheckpoint, options: ExportOptions
 ) -> tuple[float, str]:
     """Writes the unchanged weights to `path`, with the model card as metadata, and config.json beside it.

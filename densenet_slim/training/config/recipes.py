@@ -148,7 +148,7 @@ def _create_finetune_recipe(context: RecipeContext, overrides: Mapping[str, Any]
     elif base.fit_head and overrides.get("optimizer", "muon") == "muon":
         # The classifier suits the initial statistics. Keeping those also permits small batches, so more updates.
         base = base.replace(has_frozen_statistics=True, batch_size=16, adjusts_logits=True)
-        base = base.replace(optimizer="muon", momentum=0.8, learning_rate=0.012, norm_rate=0.02, head_rate=0.02)
+        base = base.replace(optimizer="muon", momentum=0.8, learning_rate=0.004, norm_rate=0.05, head_rate=0.05)
         recipe, steps = _set_length(base, context, overrides, epochs=2, steps=1)
         is_long = steps > round(3 * context.get_steps_per_epoch(recipe))
         recipe = recipe.replace(frozen_fraction=0.25 if is_long else 0.5)

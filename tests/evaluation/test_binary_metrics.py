@@ -36,7 +36,7 @@ def evaluate_model(model, cells, eval_dir="results", **flags):
     return densenet_slim.evaluate_model(dataset_dir=table, dataset_split_name="all", eval_dir=eval_dir, **flags)
 
 
-def test_binary_figures_follow_and_name_the_positive_class(margins, capsys):
+def test_binary_metrics_follow_and_name_the_positive_class(margins, capsys):
     is_defect = np.arange(30) % 5 == 0
     model = make_model(NAMES, thresholds=(0.9999, 0.0001))
     result = evaluate_model(model, np.where(is_defect, *NAMES), positive_class="defect")
