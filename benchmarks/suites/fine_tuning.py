@@ -55,12 +55,13 @@ CASES = (
 )
 RARE_CLASS_CASE = Case("8% trucks", 500, 64)
 _SMOKE_CASE, _TRIAL_CASE = Case("Fashion-MNIST", 40, 32), Case("Food", 500, 64)
-_DEFAULT, _PLAIN, _TIMM = "default", "`--nofit_head`", "timm"
+_SHORT, _DEFAULT, _TIMM = "`--fit_head`", "Our default", "timm"
+_LONG = "`--fit_head --num_epochs=6`"
 _OUR_FLAGS: dict[str, dict[str, object]] = {
+    _SHORT: {"fit_head": True},
     _DEFAULT: {},
-    _PLAIN: {"fit_head": False},
     "classifier only": {"trainable_scopes": "logits"},
-    "6 epochs": {"num_epochs": 6},
+    _LONG: {"fit_head": True, "num_epochs": 6},
 }
 _TIMM_LENGTH = {"epochs": 5, "min_steps": 30}
 _TIMM_RECIPES = [
@@ -127,7 +128,7 @@ def _measure_runs(context: BenchmarkContext, runs: list[Run], tables: Tables) ->
 def compile_kernels(context: BenchmarkContext) -> None:
     """Fills our caches of compiled code, with one step of each recipe."""
     tables = fine_tuning_sets.prepare_tables(context, _SMOKE_CASE.name)
-    for name in (_DEFAULT, _PLAIN):
+    for name in (_SHORT, _DEFAULT):
         run = Run(_SMOKE_CASE, 0, _OUR_FLAGS[name] | {"max_number_of_steps": 1})
         run_to_completion(_create_command(context, run, tables, context.clear_directory("warm_up")))
 
@@ -157,7 +158,7 @@ def measure_case(
     tables = fine_tuning_sets.prepare_tables(context, case.name)
     results: dict[str, list[Result]] = {name: [] for name in variants}
     for seed in range(seed_count):
-        names = [_DEFAULT, _PLAIN] if seed else list(variants)
+        names = [_SHORT, _DEFAULT] if seed else list(variants)
         runs = [variants[name]._replace(seed=seed) for name in names]
         for name, result in zip(names, _measure_runs(context, runs, tables), strict=True):
             results[name].append(result)
@@ -166,19 +167,19 @@ def measure_case(
 
 def list_variants(context: BenchmarkContext, case: Case) -> dict[str, Run]:
     if case == RARE_CLASS_CASE:
-        return {name: Run(case, 0, _OUR_FLAGS[name] | {"class_balance": True}) for name in (_DEFAULT, _PLAIN)}
+        return {name: Run(case, 0, _OUR_FLAGS[name] | {"class_balance": True}) for name in (_SHORT, _DEFAULT)}
     ours = {name: Run(case, 0, flags) for name, flags in _OUR_FLAGS.items()}
     return ours | {_TIMM: Run(case, 0, select_timm_recipe(context), True)}
 
 
 def measure_fine_tuning(context: BenchmarkContext) -> Iterator[Comparison]:
-    """Compares the default and a longer run with plain fine-tuning, and timm with our shortest run that matches it."""
+    """Compares two lengths of --fit_head with the default, and timm with our shortest run that matches it."""
     inputs.prepare_weights(context)
     compile_kernels(context)
     for case in [_SMOKE_CASE] if context.smoke else CASES:
         results = measure_case(context, case, list_variants(context, case), 1 if context.smoke else context.seed_count)
-        for name in (_DEFAULT, "6 epochs"):
-            yield _compare_results(f"{case}, {name}", results[name], _PLAIN, results[_PLAIN])
+        for name in (_SHORT, _LONG):
+            yield _compare_results(f"{case}, {name}", results[name], _DEFAULT, results[_DEFAULT])
         first = {name: results[name][0] for name in _OUR_FLAGS}
         matching_names = [name for name in first if first[name].score >= results[_TIMM][0].score]
         name = min(matching_names, key=first.__getitem__, default=_DEFAULT)
@@ -187,4 +188,4 @@ def measure_fine_tuning(context: BenchmarkContext) -> Iterator[Comparison]:
         yield _compare_results(title, results[name], _TIMM, results[_TIMM], is_headline=is_headline)
     if not context.smoke:
         results = measure_case(context, RARE_CLASS_CASE, list_variants(context, RARE_CLASS_CASE), 3)
-        yield _compare_results(f"{RARE_CLASS_CASE}, `--class_balance`", results[_DEFAULT], _PLAIN, results[_PLAIN])
+        yield _compare_results(f"{RARE_CLASS_CASE}, `--fit_head --class_balance`", results[_SHORT], _DEFAULT, results[_DEFAULT])

@@ -85,7 +85,8 @@ def test_training_only_the_classifier_takes_no_step_and_reads_no_held_out_image(
 @pytest.mark.slow
 def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial_weights, tmp_path):
     images = make_images(tmp_path / "images", (8, 8, 8))
-    flags = initial_weights | {"num_epochs": 2, "validation_fraction": 0.2, "rotation_degrees": 30, "class_balance": True}
+    flags = initial_weights | {"fit_head": True, "num_epochs": 2, "validation_fraction": 0.2}
+    flags |= {"rotation_degrees": 30, "class_balance": True}
     expected = run_training(images, tmp_path / "whole", **flags)
     assert train_model(make_options(images, tmp_path / "run", on_metrics=lambda row: True, **flags)).step == 0
     for path in (tmp_path / "run").glob("model.ckpt-*"):  # as if it was killed after it had saved best/
@@ -123,19 +124,16 @@ def test_a_run_that_was_stored_without_the_setting_keeps_its_recipe(initial_weig
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ({}, (True, "muon", 0.5)),
-        ({"num_epochs": 3, "batch_size": 4, "class_balance": True}, (True, "muon", 0.5)),
-        ({"num_epochs": 4}, (True, "muon", 0.25)),
-        ({"fit_head": False}, (False, "adam", 0)),
-        ({"learning_rate": 1e-3}, (False, "adam", 0)),
+        ({}, (False, "adam", 0)),
+        ({"trainable_scopes": "logits"}, (True, "adam", 0)),
         ({"trainable_scopes": "block3,logits"}, (False, "adam", 0)),
-        ({"checkpoint_exclude_scopes": None}, (False, "adam", 0)),
-        ({"checkpoint_exclude_scopes": "block3,logits"}, (False, "adam", 0)),
-        ({"fit_head": True, "learning_rate": 0.02}, (True, "muon", 0.5)),
+        ({"fit_head": True}, (True, "muon", 0.5)),
+        ({"fit_head": True, "num_epochs": 3, "batch_size": 4}, (True, "muon", 0.5)),
+        ({"fit_head": True, "num_epochs": 4}, (True, "muon", 0.25)),
         ({"fit_head": True, "optimizer": "adam"}, (True, "adam", 0)),
     ],
 )
-def test_a_new_classifier_gets_the_short_recipe_unless_a_flag_describes_another(
+def test_the_flags_select_the_variant_of_the_recipe(
     initial_weights, color_records, flags, expected
 ):
     options = make_options(color_records, "unused", **initial_weights | flags)

@@ -95,7 +95,7 @@ class TrainOptions(ComputeSettings, DatasetOptions):
         effect="resolved",
     )
     fit_head: bool | None = _override(
-        False, "Fit the classifier first, then train briefly; --nofit_head trains every layer.", group=COMMON
+        False, "Fit the classifier to the weights' embeddings, then fine-tune briefly.", group=COMMON
     )
     max_number_of_steps: int | None = _resolved(
         None, "The step to stop at; the length, without --num_epochs.", 1, group=OPTIMIZATION

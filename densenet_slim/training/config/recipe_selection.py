@@ -15,7 +15,6 @@ from densenet_slim.training.variables import NetworkVariables, describe_variable
 from densenet_slim.utils.errors import UserError
 
 SMALL_SIDE = 64
-_MAX_SHORT_RECIPE_EXAMPLES = 5000  # it is measured up to 3,000; more images can train the first blocks too
 
 
 class SelectedRecipe(NamedTuple):
@@ -71,11 +70,10 @@ def select_recipe(
     weights = restoring.select_restored_weights(options, card, variables, source) if source else {}
     is_head_only = frozen_names.issuperset(variables.shapes.keys() - {*variables.head_names})
     stored = resumed_card.run["settings"]["recipe"] if resumed_card and resumed_card.run else {}
-    fits_head = stored.get("fit_head", False)
-    if not resumed_card and restoring.can_fit_head(options, card, variables, weights, len(train)):
-        # A flag for the optimizer, or for what it trains, describes plain fine-tuning.
-        is_customized = frozen_names or options.get_changed_values(is_schedule=True)
-        fits_head = is_head_only or (not is_customized and len(train) <= _MAX_SHORT_RECIPE_EXAMPLES)
+    if resumed_card:
+        fits_head = stored.get("fit_head", False)
+    else:
+        fits_head = restoring.can_fit_head(options, card, variables, weights, len(train)) and is_head_only
     context = dataclasses.replace(context, fits_head=fits_head, is_head_only=is_head_only)
     recipe = recipes.resolve_recipe(name, context, options.overrides)
     if stored.get("name") == name:
