@@ -188,4 +188,6 @@ def measure_fine_tuning(context: BenchmarkContext) -> Iterator[Comparison]:
         yield _compare_results(title, results[name], _TIMM, results[_TIMM], is_headline=is_headline)
     if not context.smoke:
         results = measure_case(context, RARE_CLASS_CASE, list_variants(context, RARE_CLASS_CASE), 3)
-        yield _compare_results(f"{RARE_CLASS_CASE}, `--fit_head --class_balance`", results[_SHORT], _DEFAULT, results[_DEFAULT])
+        yield _compare_results(
+            f"{RARE_CLASS_CASE}, `--fit_head --class_balance`", results[_SHORT], _DEFAULT, results[_DEFAULT]
+        )

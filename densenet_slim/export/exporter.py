@@ -88,7 +88,9 @@ def export_model(options: ExportOptions) -> ExportResult:
     return dataclasses.replace(result, summary=f"wrote:   {target} ({size / 1e6:.2f} MB)\n{result.summary}")
 
 
-def _write_and_verify_export(path: pathlib.Path, target: pathlib.Path, source: str, options: ExportOptions) -> ExportResult:
+def _write_and_verify_export(
+    path: pathlib.Path, target: pathlib.Path, source: str, options: ExportOptions
+) -> ExportResult:
     """Exports the checkpoint `source` to the staging `path`, and describes it by its final path, `target`."""
     format = options.resolved_format
     if format in runtimes.RUNTIME_MODULES:

@@ -133,9 +133,7 @@ def test_a_run_that_was_stored_without_the_setting_keeps_its_recipe(initial_weig
         ({"fit_head": True, "optimizer": "adam"}, (True, "adam", 0)),
     ],
 )
-def test_the_flags_select_the_variant_of_the_recipe(
-    initial_weights, color_records, flags, expected
-):
+def test_the_flags_select_the_variant_of_the_recipe(initial_weights, color_records, flags, expected):
     options = make_options(color_records, "unused", **initial_weights | flags)
     source = loading.load_weights(options.checkpoint_path, LoadOptions())
     recipe = planning.create_plan(options, Cluster(), source, None).recipe

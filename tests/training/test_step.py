@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 import tensorflow as tf
-from sklearn.metrics import log_loss
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.metrics import log_loss
 
 from densenet_slim import tasks
 from densenet_slim.nets import nets_factory
