@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numba
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -46,6 +47,7 @@ def test_the_kernel_matches_the_reference_at_any_shape_scale_and_condition(
     velocity = np.float32(random.normal(size=flat_gradient.shape) * scale * smallest_value / 10)
     group.slots["Muon"].assign(velocity)
 
+    numba.get_num_threads()  # starts the thread pool, which the mock would not
     with mock.patch("numba.get_num_threads", return_value=threads):
         tf.function(muon.apply_cpu_kernel, autograph=False)(
             group, group.slots["Muon"], tf.constant(flat_gradient), tf.constant(0.5), 0.75, keeps_scale
