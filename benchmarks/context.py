@@ -46,6 +46,7 @@ class BenchmarkContext:
         environment = {
             "GLIBC_TUNABLES": TUNED_MALLOC if tuned_malloc else "",
             "HF_HUB_OFFLINE": "1",  # spares timm its requests to the Hub
+            "OPENBLAS_THREAD_TIMEOUT": "4",  # as our command sets it
             "TF_ENABLE_ONEDNN_OPTS": "1",  # not Keras's default without AVX-512
             "TORCHINDUCTOR_CACHE_DIR": str(self.work_dir / "inductor"),
         }

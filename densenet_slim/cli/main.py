@@ -1,6 +1,7 @@
 """The `densenet-slim` command, whose first argument selects the command to run."""
 
 import importlib
+import os
 import sys
 from types import ModuleType
 
@@ -18,6 +19,8 @@ def import_command(name: str) -> ModuleType:
 def main() -> None:
     name = sys.argv.pop(1) if sys.argv[1:] else ""
     if name in COMMANDS:
+        # Read when NumPy is imported. Its idle threads would spin for 0.1 s, and slow the other imports.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
         startup.restart_with_huge_pages(name)  # before the imports, which the restart would repeat
         from densenet_slim.cli import app
 
