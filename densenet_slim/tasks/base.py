@@ -230,9 +230,10 @@ class Task(abc.ABC):
     ) -> tf.Tensor:
         """Like `compute_losses`, but balances the classes by logit adjustment (Menon et al., 2021).
 
-        The class frequencies, which are inverse to `weights`, offset the logits and receive the smoothed share.
+        The class frequencies, which are inverse to `weights`, offset the logits and receive the smoothed share. A task
+        that does not override this method weights the losses.
         """
-        raise NotImplementedError
+        return self.compute_losses(logits, labels, smoothing, weights)
 
     def compute_known_fraction(self, labels: np.ndarray) -> float:
         """Returns the fraction of `labels` that is not masked."""

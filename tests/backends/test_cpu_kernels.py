@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numba
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -29,6 +30,7 @@ def compute_with_gradients(network, arrays, dtype):
 
 
 def assert_matches_float64(apply_kernels, apply_reference, arrays, threads):
+    numba.get_num_threads()  # starts the thread pool, which the mock would not
     with mock.patch("numba.get_num_threads", return_value=threads):
         actual = compute_with_gradients(apply_kernels, arrays, tf.float32)
     for tensor, expected in zip(actual, compute_with_gradients(apply_reference, arrays, tf.float64), strict=True):
