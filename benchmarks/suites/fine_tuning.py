@@ -77,7 +77,7 @@ def _compute_score(case: Case, rows: list[Row], probabilities: np.ndarray) -> fl
     return float(metrics.balanced_accuracy_score(labels.argmax(1), probabilities.argmax(1)))
 
 
-def _predict(train_dir: pathlib.Path, rows: list[Row]) -> np.ndarray:
+def _predict_probabilities(train_dir: pathlib.Path, rows: list[Row]) -> np.ndarray:
     model, (names, _) = densenet_slim.load_model(train_dir), fine_tuning_sets.encode_labels(rows)
     return model.predict([row["path"] for row in rows]).probabilities[:, list(map(model.class_names.index, names))]
 
@@ -117,7 +117,7 @@ def _measure_runs(context: BenchmarkContext, runs: list[Run], tables: Tables) ->
         if run.is_timm:
             seconds, probabilities = process.steps[-1].seconds, np.load(directory / "probabilities.npy")
         else:
-            seconds, probabilities = process.seconds, _predict(directory / "run", tables.test)
+            seconds, probabilities = process.seconds, _predict_probabilities(directory / "run", tables.test)
         stored[repr(run)] = result = Result(seconds, _compute_score(run.case, tables.test, probabilities))
         print(f"{run}: {result}", flush=True)
     if not context.smoke:

@@ -139,8 +139,8 @@ def _load_source(options: TrainOptions, train_dir: str) -> LoadedCheckpoint | No
     best_directory = os.path.join(train_dir, storage.BEST_DIRECTORY)
     if os.path.realpath(os.path.dirname(source.source)) == os.path.realpath(best_directory):
         raise UserError(f"the run would replace its input {source.source}; choose another --train_dir")
-    is_slim = recipe_selection.select_recipe_name(options, source, None) == "slim"
-    if source.averaged and is_slim:  # slim restores raw weights
+    # Slim restores the raw weights, not their moving averages.
+    if source.averaged and recipe_selection.select_recipe_name(options, source, None) == "slim":
         return loading.load_weights(source.source, LoadOptions(model_name=options.model_name, moving_average_decay=0))
     return source
 

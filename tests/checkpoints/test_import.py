@@ -161,18 +161,13 @@ def test_weights_without_a_head_can_only_be_fine_tuned(torch_style):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_safetensors_are_parsed_as_by_their_library_and_refused_if_cut_or_extended(seed):
-    generator = np.random.default_rng(seed)
-    dtypes = generator.choice(["float16", "float32", "float64", "int64", "uint8"], 8)
-    shapes = [tuple(generator.integers(0, 4, generator.integers(4))) for _ in dtypes]
-    arrays = {f"x{i}": np.array(generator.random(shapes[i]) * 9, dtype) for i, dtype in enumerate(dtypes)}
-    data = safetensors.numpy.save(arrays, {"key": "value"})
-    tensors, metadata = timm_weights._parse_safetensors(data)
-    np.testing.assert_equal(tensors, {k: v for k, v in safetensors.numpy.load(data).items() if v.dtype.kind == "f"})
-    assert metadata == {"key": "value"}
+def test_a_truncated_or_extended_safetensors_file_is_refused(seed, tmp_path):
+    generator, path = np.random.default_rng(seed), tmp_path / "damaged.safetensors"
+    data = safetensors.numpy.save({f"x{index}": generator.random(index) for index in range(8)}, {"key": "value"})
     for damaged in (data + b"0", *(data[:length] for length in generator.integers(len(data), size=20))):
-        with pytest.raises(ValueError):
-            timm_weights._parse_safetensors(damaged)
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match="not a readable safetensors"):
+            timm_weights.import_safetensors_file(str(path))
 
 
 def test_another_network_is_rejected(torch_style):

@@ -99,6 +99,7 @@ def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial
     assert any("/block3/" in name for name in changed)
     assert not any(part in name for name in changed for part in ("/block1/", "/moving_"))
     flag_file = tmp_path / "run" / "flags.txt"
+    assert "--checkpoint_path=" in flag_file.read_text()
     wait_for_exit(fork_script("train_image_classifier.py", flagfile=flag_file, train_dir=tmp_path / "replay"))
     assert_close(read_tensors(tmp_path / "replay"), expected)
     unseen = make_images(tmp_path / "unseen", (2, 2, 2), seed=1)

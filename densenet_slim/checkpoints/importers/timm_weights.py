@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from densenet_slim import tasks
 from densenet_slim.checkpoints.importers import assembly, resolver, state_dict, xray_conventions
@@ -18,7 +19,6 @@ from densenet_slim.utils.errors import UserError
 
 CONFIG_FILENAME = "config.json"
 MAX_SAFETENSORS_BYTES = 400 << 20
-_MAX_HEADER_BYTES = 32 << 20
 PROBLEM_TYPES = {
     "single_label_classification": "single",
     "multi_label_classification": "multi",
@@ -111,31 +111,20 @@ def _read_config(path: str) -> bytes:
     return files.read_bytes(path) if files.exists(path) else b""
 
 
-def _parse_safetensors(data: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Returns the floating-point tensors as views of `data`, and the metadata. The library would copy each tensor."""
-    end = start = 8 + int.from_bytes(data[:8], "little")
-    header, tensors = json.loads(data[8 : min(start, _MAX_HEADER_BYTES)]), {}
-    metadata = {name: str(value) for name, value in (header.pop("__metadata__", None) or {}).items()}
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        previous_end, (first, end) = end, (start + offset for offset in entry["data_offsets"])
-        if not previous_end == first <= end:
-            raise ValueError(f"{name!r} does not start where the previous tensor ends")
-        if entry["dtype"] in _FLOATS:
-            dtype = dtypes.get_dtype(_FLOATS[entry["dtype"]])
-            tensors[name] = np.frombuffer(memoryview(data)[first:end], dtype).reshape(entry["shape"])
-    if end != len(data):
-        raise ValueError(f"it has {len(data):,} bytes, and its header describes {end:,}")
-    return dict(sorted(tensors.items())), metadata
-
-
 def _read_safetensors(
     path: str, config_path: str, source: str, use_ema: bool, use_card: bool = True
 ) -> LoadedCheckpoint:
     if files.get_size(path) > MAX_SAFETENSORS_BYTES:
         raise UserError(f"{source} exceeds the limit of {MAX_SAFETENSORS_BYTES >> 20} MiB")
+    data = files.read_bytes(path)
     try:
-        tensors, metadata = _parse_safetensors(files.read_bytes(path))
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        tensors = {
+            name: np.frombuffer(stored["data"], dtypes.get_dtype(_FLOATS[stored["dtype"]])).reshape(stored["shape"])
+            for name, stored in sorted(safetensors.deserialize(data))
+            if stored["dtype"] in _FLOATS
+        }
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    except (safetensors.SafetensorError, ValueError) as error:
         raise UserError(f"{source} is not a readable safetensors file ({error})") from None
     if not (use_card and resolver.CARD_KEY in metadata):
         return _import_tensors(source, tensors, {}, _read_config(config_path), Transform(224), use_ema)

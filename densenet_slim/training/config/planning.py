@@ -162,7 +162,7 @@ def create_plan(
     task = card.task.adapt_to_training(train.get_labels(), initial_card.task if initial_card else None)
     card = dataclasses.replace(card, task=task, training_set_digest=training_set.compute_digest(trained_on))
     recipe, context, variables, frozen_names, weights = recipe_selection.select_recipe(
-        options, cluster, card, train, source, resumed_card
+        name, options, cluster, card, train, source, resumed_card
     )
     total_steps, steps_per_epoch = context.get_total_steps(recipe), context.get_steps_per_epoch(recipe)
     if total_steps is None and recipe.learning_rate_decay_type in ("linear", "steps"):

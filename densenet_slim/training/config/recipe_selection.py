@@ -43,6 +43,7 @@ def _get_recipe_name(card: ModelCard) -> str:
 
 
 def select_recipe(
+    name: str,
     options: TrainOptions,
     cluster: Cluster,
     card: ModelCard,
@@ -50,12 +51,12 @@ def select_recipe(
     source: LoadedCheckpoint | None,
     resumed_card: ModelCard | None,
 ) -> SelectedRecipe:
-    """Resolves the recipe for training `card`'s network on `train`. A resumed run keeps the variant that it began with.
+    """Resolves the recipe `name` for training `card`'s network on `train`. A resumed run keeps its stored variant.
 
     Raises:
         UserError: If an option does not apply to the network, the task or the initial weights.
     """
-    name, spec = select_recipe_name(options, source, resumed_card), card.spec
+    spec = card.spec
     context = RecipeContext(
         train.records.first_split.name,
         len(train),
