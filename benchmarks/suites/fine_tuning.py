@@ -4,6 +4,7 @@ The runs of one case and seed take turns. Their results are kept in the work dir
 continued, or extended by more seeds. Delete fine_tuning_runs.json there after changing a recipe.
 """
 
+import functools
 import json
 import pathlib
 import statistics
@@ -55,18 +56,18 @@ CASES = (
 )
 RARE_CLASS_CASE = Case("8% trucks", 500, 64)
 _SMOKE_CASE, _TRIAL_CASE = Case("Fashion-MNIST", 40, 32), Case("Food", 500, 64)
-_SHORT, _DEFAULT, _TIMM = "`--fit_head`", "Our default", "timm"
-_LONG = "`--fit_head --num_epochs=6`"
+_FULL_CASES = CASES[:2]  # with every variant; the others have only the default and `_ADAM`
+_DEFAULT, _ADAM, _LONG, _TIMM = "default", "Our `--optimizer=adam`", "`--num_epochs=8`", "timm"
 _OUR_FLAGS: dict[str, dict[str, object]] = {
-    _SHORT: {"fit_head": True},
     _DEFAULT: {},
+    _ADAM: {"optimizer": "adam"},  # version 0.4.0's default
     "classifier only": {"trainable_scopes": "logits"},
-    _LONG: {"fit_head": True, "num_epochs": 6},
+    _LONG: {"num_epochs": 8},
 }
 _TIMM_LENGTH = {"epochs": 5, "min_steps": 30}
 _TIMM_RECIPES = [
     {"learning_rate": rate, "norm_multiplier": norm, "head_multiplier": head, "batch": batch}
-    for rate, norm, head, batch in ((3e-4, 1, 10, 32), (1.5e-4, 10, 20, 32), (1.5e-4, 1, 10, 16))
+    for rate, norm, head, batch in ((3e-4, 1, 10, 32), (1e-3, 1, 1, 32), (1.5e-4, 10, 20, 32), (1.5e-4, 1, 10, 16))
 ]
 
 
@@ -80,6 +81,16 @@ def _compute_score(case: Case, rows: list[Row], probabilities: np.ndarray) -> fl
 def _predict_probabilities(train_dir: pathlib.Path, rows: list[Row]) -> np.ndarray:
     model, (names, _) = densenet_slim.load_model(train_dir), fine_tuning_sets.encode_labels(rows)
     return model.predict([row["path"] for row in rows]).probabilities[:, list(map(model.class_names.index, names))]
+
+
+@functools.cache
+def _select_timm_layout(context: BenchmarkContext, size: int) -> str:
+    """Returns the faster eager setting. Compiling would take longer than it saves in a run of this length."""
+    case = training.SMOKE_CASE if context.smoke else training.Case("densenet121", size, 8)
+    print(
+        f"timm at {size} px: {(name := training.select_fastest_torch_setting(context, case, training.EAGER_SETTINGS))}"
+    )
+    return name
 
 
 def _create_command(context: BenchmarkContext, run: Run, tables: Tables, directory: pathlib.Path) -> Command:
@@ -101,7 +112,7 @@ def _create_command(context: BenchmarkContext, run: Run, tables: Tables, directo
     np.savez(directory / "arrays.npz", labels=fine_tuning_sets.encode_labels(rows)[1], **paths)
     settings = {"arrays": directory / "arrays.npz", "output_file": directory / "probabilities.npy", "seed": run.seed}
     settings |= {"weights": WEIGHTS, "size": run.case.size, "bfloat16": machine.has_bfloat16(), **_TIMM_LENGTH}
-    settings |= {**training.TORCH_SETTINGS["channels last"], **run.settings}
+    settings |= {**training.TORCH_SETTINGS[_select_timm_layout(context, run.case.size)], **run.settings}
     return context.create_peer_command("timm_fine_tune", settings).with_turns(PEER_TURN_SECONDS)
 
 
@@ -128,7 +139,7 @@ def _measure_runs(context: BenchmarkContext, runs: list[Run], tables: Tables) ->
 def compile_kernels(context: BenchmarkContext) -> None:
     """Fills our caches of compiled code, with one step of each recipe."""
     tables = fine_tuning_sets.prepare_tables(context, _SMOKE_CASE.name)
-    for name in (_SHORT, _DEFAULT):
+    for name in (_DEFAULT, _ADAM):
         run = Run(_SMOKE_CASE, 0, _OUR_FLAGS[name] | {"max_number_of_steps": 1})
         run_to_completion(_create_command(context, run, tables, context.clear_directory("warm_up")))
 
@@ -158,7 +169,7 @@ def measure_case(
     tables = fine_tuning_sets.prepare_tables(context, case.name)
     results: dict[str, list[Result]] = {name: [] for name in variants}
     for seed in range(seed_count):
-        names = [_SHORT, _DEFAULT] if seed else list(variants)
+        names = [_DEFAULT, _ADAM] if seed else list(variants)
         runs = [variants[name]._replace(seed=seed) for name in names]
         for name, result in zip(names, _measure_runs(context, runs, tables), strict=True):
             results[name].append(result)
@@ -167,27 +178,31 @@ def measure_case(
 
 def list_variants(context: BenchmarkContext, case: Case) -> dict[str, Run]:
     if case == RARE_CLASS_CASE:
-        return {name: Run(case, 0, _OUR_FLAGS[name] | {"class_balance": True}) for name in (_SHORT, _DEFAULT)}
+        return {name: Run(case, 0, _OUR_FLAGS[name] | {"class_balance": True}) for name in (_DEFAULT, _ADAM)}
+    if case not in _FULL_CASES and not context.smoke:
+        return {name: Run(case, 0, _OUR_FLAGS[name]) for name in (_DEFAULT, _ADAM)}
     ours = {name: Run(case, 0, flags) for name, flags in _OUR_FLAGS.items()}
     return ours | {_TIMM: Run(case, 0, select_timm_recipe(context), True)}
 
 
+def _compare_with_timm(case: Case, results: Mapping[str, list[Result]]) -> Comparison:
+    """Compares timm with our shortest run that reaches its score, or else with our default."""
+    first = {name: results[name][0] for name in _OUR_FLAGS}
+    matching_names = [name for name in first if first[name].score >= results[_TIMM][0].score]
+    name = min(matching_names, key=first.__getitem__, default=_DEFAULT)
+    is_headline = bool(matching_names) and case == CASES[0]
+    title = f"Fine-tune on {case}, {name}" if is_headline else f"{case}, {name}"
+    return _compare_results(title, results[name], _TIMM, results[_TIMM], is_headline=is_headline)
+
+
 def measure_fine_tuning(context: BenchmarkContext) -> Iterator[Comparison]:
-    """Compares two lengths of --fit_head with the default, and timm with our shortest run that matches it."""
     inputs.prepare_weights(context)
     compile_kernels(context)
-    for case in [_SMOKE_CASE] if context.smoke else CASES:
-        results = measure_case(context, case, list_variants(context, case), 1 if context.smoke else context.seed_count)
-        for name in (_SHORT, _LONG):
-            yield _compare_results(f"{case}, {name}", results[name], _DEFAULT, results[_DEFAULT])
-        first = {name: results[name][0] for name in _OUR_FLAGS}
-        matching_names = [name for name in first if first[name].score >= results[_TIMM][0].score]
-        name = min(matching_names, key=first.__getitem__, default=_DEFAULT)
-        is_headline = bool(matching_names) and case == CASES[0]
-        title = f"Fine-tune on {case}, {name}" if is_headline else f"{case}, {name}"
-        yield _compare_results(title, results[name], _TIMM, results[_TIMM], is_headline=is_headline)
-    if not context.smoke:
-        results = measure_case(context, RARE_CLASS_CASE, list_variants(context, RARE_CLASS_CASE), 3)
-        yield _compare_results(
-            f"{RARE_CLASS_CASE}, `--fit_head --class_balance`", results[_SHORT], _DEFAULT, results[_DEFAULT]
-        )
+    for case in [_SMOKE_CASE] if context.smoke else [*CASES, RARE_CLASS_CASE]:
+        seed_count = 1 if context.smoke or case == CASES[0] else context.seed_count
+        results = measure_case(context, case, list_variants(context, case), seed_count)
+        for name in (name for name in results if name not in (_ADAM, _TIMM)):
+            title = f"{case}, {'`--class_balance`' if case == RARE_CLASS_CASE else name}"
+            yield _compare_results(title, results[name], _ADAM, results[_ADAM])
+        if _TIMM in results:
+            yield _compare_with_timm(case, results)

@@ -225,16 +225,6 @@ class Task(abc.ABC):
         """
         raise UserError(f"--class_balance does not apply to {self.title}")
 
-    def compute_adjusted_losses(
-        self, logits: tf.Tensor, labels: tf.Tensor, smoothing: float, weights: np.ndarray
-    ) -> tf.Tensor:
-        """Like `compute_losses`, but balances the classes by logit adjustment (Menon et al., 2021).
-
-        The class frequencies, which are inverse to `weights`, offset the logits and receive the smoothed share. A task
-        that does not override this method weights the losses.
-        """
-        return self.compute_losses(logits, labels, smoothing, weights)
-
     def compute_known_fraction(self, labels: np.ndarray) -> float:
         """Returns the fraction of `labels` that is not masked."""
         return 1.0

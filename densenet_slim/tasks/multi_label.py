@@ -122,16 +122,6 @@ class MultiLabelTask(ClassificationTask):
             losses *= tf.where(labels == 1, weights[1], weights[0])
         return tf.reduce_mean(tf.where(labels >= 0, losses, 0.0), 1)
 
-    def compute_adjusted_losses(
-        self, logits: tf.Tensor, labels: tf.Tensor, smoothing: float, weights: np.ndarray
-    ) -> tf.Tensor:
-        import tensorflow as tf
-
-        negative, positive = weights
-        targets = tf.cast(labels == 1, tf.float32) * (1 - smoothing) + smoothing * negative / (negative + positive)
-        logits += np.log(negative / positive)
-        return tf.reduce_mean(tf.where(labels >= 0, tf.nn.softplus(logits) - targets * logits, 0.0), 1)
-
     def encode_targets(self, labels: np.ndarray) -> np.ndarray:
         return np.where(labels == MASKED, np.nan, labels)
 

@@ -131,15 +131,6 @@ class SingleLabelTask(ClassificationTask):
         losses = -tf.reduce_sum(targets * tf.nn.log_softmax(logits), 1)
         return losses if weights is None else losses * tf.gather(weights, labels)
 
-    def compute_adjusted_losses(
-        self, logits: tf.Tensor, labels: tf.Tensor, smoothing: float, weights: np.ndarray
-    ) -> tf.Tensor:
-        import tensorflow as tf
-
-        priors = 1 / weights / (1 / weights).sum()
-        targets = tf.one_hot(labels, logits.shape[1]) * (1 - smoothing) + smoothing * priors
-        return -tf.reduce_sum(targets * tf.nn.log_softmax(logits + np.log(priors)), 1)
-
     def encode_targets(self, labels: np.ndarray) -> np.ndarray:
         return (labels[:, None] == np.arange(len(self.class_names))).astype(np.float32)
 

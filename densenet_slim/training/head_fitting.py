@@ -1,4 +1,4 @@
-"""Fits the classifier to the embeddings of the initial weights, so that a fine-tuning run starts from a usable model.
+"""Fits the classifier to the embeddings of the initial weights, for a run that trains nothing else.
 
 The fit is a ridge regression. Cross-validation on the training examples selects its penalty, and gives the predictions
 on which the task's own loss then fits one scale and the biases.

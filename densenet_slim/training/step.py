@@ -128,8 +128,6 @@ def _compute_gradients(
     outputs = functional.apply(plan.card.spec, weights, images, mode, seed, plan.card.num_classes)
 
     def compute_losses(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        if plan.class_weights is not None and recipe.adjusts_logits:
-            return plan.card.task.compute_adjusted_losses(logits, labels, recipe.label_smoothing, plan.class_weights)
         return plan.card.task.compute_losses(logits, labels, recipe.label_smoothing, plan.class_weights)
 
     def compute_loss(logits: tf.Tensor) -> tf.Tensor:

@@ -16,6 +16,7 @@ from densenet_slim.data import store_factory
 from densenet_slim.training import head_fitting, initialization, logger, memory
 from densenet_slim.training.config import planning, recipe_selection
 from densenet_slim.training.config.options import TrainingResult, TrainOptions
+from densenet_slim.training.config.recipes import FITTED_HEAD
 from densenet_slim.training.distribution import Cluster, create_cluster
 from densenet_slim.training.loop import TrainingLoop
 from densenet_slim.training.optimization import optimizers
@@ -123,7 +124,8 @@ def create_loop(options: TrainOptions, cluster: Cluster, train_dir: str) -> Trai
         storage.write_checkpoint(train_dir, int(tensors[storage.GLOBAL_STEP]), tensors, restored.card, keep=1)
     logger.info("%s", reporting.format_summary(plan))
     memory.check_memory(plan)
-    if head := head_fitting.fit_head(plan, tensors) if plan.recipe.fit_head and not restored else None:
+    fits_head = plan.recipe.variant == FITTED_HEAD and not restored
+    if head := head_fitting.fit_head(plan, tensors) if fits_head else None:
         tensors |= head.weights
     with cluster.strategy.scope():
         slots = functools.partial(optimizers.get_initial_slots, plan.recipe)

@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.metrics import log_loss
 
 from densenet_slim import tasks
 from densenet_slim.nets import nets_factory
@@ -117,27 +116,6 @@ def test_a_masked_label_gives_no_gradient():
         task = tasks.create_task("abc", "multi")
         loss = task.compute_losses(logits, tf.constant(labels), 0.1, task.compute_class_weights(labels))
     assert ((tape.gradient(loss, logits).numpy() == 0) == (labels == -1)).all()
-
-
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("label_mode", ["single", "multi"])
-def test_logit_adjustment_makes_an_uninformed_model_predict_every_class_equally(label_mode, seed):
-    generator, task = np.random.default_rng(seed), tasks.create_task("abc", label_mode)
-    labels = generator.permutation(np.repeat([0, 1, 2], generator.integers(1, 50, 3)))
-    if label_mode == "multi":
-        labels = np.concatenate([np.eye(3, dtype=int)[labels], [[-1, 1, -1]]])
-    biases, weights = tf.Variable(tf.zeros(3)), task.compute_class_weights(labels)
-    with tf.GradientTape() as tape:
-        logits = tf.tile(biases[None], [len(labels), 1])
-        loss = tf.reduce_mean(task.compute_adjusted_losses(logits, tf.constant(labels), 0.1 * seed, weights))
-    np.testing.assert_allclose(tape.gradient(loss, biases), 0, atol=1e-6)
-
-
-def test_logit_adjustment_is_the_cross_entropy_of_the_reweighted_probabilities():
-    logits, labels = np.float32(np.random.default_rng(0).normal(size=(10, 3))), np.array([0] * 6 + [1] * 3 + [2])
-    odds = np.exp(logits) * [0.6, 0.3, 0.1]
-    losses = TASK.compute_adjusted_losses(logits, tf.constant(labels), 0, TASK.compute_class_weights(labels))
-    np.testing.assert_allclose(np.mean(losses), log_loss(labels, odds / odds.sum(1, keepdims=True)), rtol=1e-5)
 
 
 def test_balancing_gives_each_class_equal_weight():

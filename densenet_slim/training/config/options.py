@@ -94,9 +94,6 @@ class TrainOptions(ComputeSettings, DatasetOptions):
         group=OPTIMIZATION,
         effect="resolved",
     )
-    fit_head: bool | None = _override(
-        False, "Fit the classifier to the weights' embeddings, then fine-tune briefly.", group=COMMON
-    )
     max_number_of_steps: int | None = _resolved(
         None, "The step to stop at; the length, without --num_epochs.", 1, group=OPTIMIZATION
     )

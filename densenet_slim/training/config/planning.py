@@ -208,7 +208,7 @@ def create_plan(
         frozen_names | variables.constant_names,
         context,
         trained_on,
-        _get_origin(options, source, resumed_card, recipe.fit_head or metric == "balanced_accuracy"),
+        _get_origin(options, source, resumed_card, recipe.variant is not None or metric == "balanced_accuracy"),
         metric,
         fixed_split.held_out_indices.tolist() if fixed_split else None,
         InitialWeights(source.source, weights, source.pinned_path, source.compute_digest(), source.revision)

@@ -15,6 +15,9 @@ from densenet_slim.training.variables import NetworkVariables, describe_variable
 from densenet_slim.utils.errors import UserError
 
 SMALL_SIDE = 64
+# Above either, fitting the classifier would need much memory, and a run has enough steps to train it.
+_MAX_FITTED_EXAMPLES = 50_000
+_MAX_FITTED_TARGETS = 1 << 23  # examples times outputs
 
 
 class SelectedRecipe(NamedTuple):
@@ -69,13 +72,13 @@ def select_recipe(
     variables = describe_variables(card, options.seed, weight_decay)
     frozen_names = scopes.select_frozen_variables(list(variables.shapes), options.trainable_scopes)
     weights = restoring.select_restored_weights(options, card, variables, source) if source else {}
-    is_head_only = frozen_names.issuperset(variables.shapes.keys() - {*variables.head_names})
     stored = resumed_card.run["settings"]["recipe"] if resumed_card and resumed_card.run else {}
     if resumed_card:
-        fits_head = stored.get("fit_head", False)
-    else:
-        fits_head = restoring.can_fit_head(options, card, variables, weights, len(train)) and is_head_only
-    context = dataclasses.replace(context, fits_head=fits_head, is_head_only=is_head_only)
+        context = dataclasses.replace(context, variant=stored.get("variant"))
+    elif context.is_densenet and weights.keys() >= (backbone := variables.shapes.keys() - {*variables.head_names}):
+        is_head_new = weights.keys() != variables.shapes.keys()
+        can_fit_head = is_head_new and len(train) <= min(_MAX_FITTED_EXAMPLES, _MAX_FITTED_TARGETS // card.num_classes)
+        context = dataclasses.replace(context, variant=_select_variant(options, frozen_names >= backbone, can_fit_head))
     recipe = recipes.resolve_recipe(name, context, options.overrides)
     if stored.get("name") == name:
         recipe = recipes.restore_constants(recipe, stored)
@@ -89,8 +92,15 @@ def select_recipe(
         )
     if recipe.class_balance:
         card.task.compute_class_weights(train.get_labels())  # which refuses a task without classes
-    frozen_names |= variables.moving_names if recipe.has_frozen_statistics else frozenset()
     return SelectedRecipe(recipe, context, variables, frozen_names, weights)
+
+
+def _select_variant(options: TrainOptions, is_head_only: bool, can_fit_head: bool) -> str | None:
+    """Returns the variant of `finetune` for a pretrained DenseNet. A --learning_rate alone is Adam's."""
+    is_default = options.optimizer is None and options.learning_rate is None
+    if is_head_only:
+        return recipes.FITTED_HEAD if is_default and can_fit_head else None
+    return recipes.SHORT if is_default or options.optimizer == "muon" else None
 
 
 def _reject_densenet_options(options: TrainOptions, recipe: Recipe, model_name: str) -> None:

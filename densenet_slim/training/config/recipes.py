@@ -7,6 +7,7 @@ from typing import Any
 
 from densenet_slim.training.config.options import TrainOptions
 
+SHORT, FITTED_HEAD = "short", "fitted_head"
 _ADAM_RATE = 3e-3  # for training from random weights
 _RecipeFlags: Any = dataclasses.make_dataclass(
     "_RecipeFlags",
@@ -26,8 +27,7 @@ class Recipe(_RecipeFlags):
     norm_rate: float = 1.0  # the learning rates of normalization and of the classifier, as multiples of the kernels'
     head_rate: float = 1.0
     frozen_fraction: float = 0.0  # of the dense blocks, from the input on, unless --trainable_scopes is set
-    has_frozen_statistics: bool = False  # whether every normalization keeps the initial weights' statistics
-    adjusts_logits: bool = False  # whether --class_balance offsets the logits, instead of weighting the losses
+    variant: str | None = None  # of `finetune`: SHORT, FITTED_HEAD, or None for Adam on every layer
 
     def replace(self, **changes: Any) -> "Recipe":
         return dataclasses.replace(self, **changes)
@@ -43,8 +43,7 @@ class RecipeContext:
     batches_per_step: int  # clones times workers times accumulation steps
     max_steps: int | None
     is_densenet: bool = True
-    fits_head: bool = False  # the default of --fit_head in `finetune`
-    is_head_only: bool = False  # whether --trainable_scopes freezes all but the classifier
+    variant: str | None = None  # of `finetune`
 
     def get_total_steps(self, recipe: Recipe) -> int | None:
         """Returns the number of steps that the schedule spans, or None for an endless run."""
@@ -141,19 +140,20 @@ def _create_fast_recipe(context: RecipeContext, overrides: Mapping[str, Any]) ->
 
 
 def _create_finetune_recipe(context: RecipeContext, overrides: Mapping[str, Any]) -> Recipe:
-    base = _LINEAR_DECAY.replace(name="finetune", learning_rate=1.5e-4, norm_rate=10, head_rate=20)
-    base = base.replace(fit_head=overrides.get("fit_head", context.fits_head))
-    if base.fit_head and context.is_head_only:
-        recipe, steps = _set_length(base.replace(head_rate=1), context, overrides, epochs=0, steps=0)
-    elif base.fit_head and overrides.get("optimizer", "muon") == "muon":
-        # The classifier suits the initial statistics. Keeping those also permits small batches, so more updates.
-        base = base.replace(has_frozen_statistics=True, batch_size=16, adjusts_logits=True)
-        base = base.replace(optimizer="muon", momentum=0.8, learning_rate=0.004, norm_rate=0.05, head_rate=0.05)
-        recipe, steps = _set_length(base, context, overrides, epochs=2, steps=1)
-        is_long = steps > round(3 * context.get_steps_per_epoch(recipe))
-        recipe = recipe.replace(frozen_fraction=0.25 if is_long else 0.5)
+    base = _LINEAR_DECAY.replace(name="finetune", variant=context.variant, learning_rate=1.5e-4)
+    if context.variant == FITTED_HEAD:
+        recipe, steps = _set_length(base, context, overrides, epochs=0, steps=0)
+    elif context.variant == SHORT:
+        # With few images, a classifier that learns faster than the kernels overfits before the features adapt.
+        base = base.replace(optimizer="muon", momentum=0.8, norm_rate=0.1, head_rate=0.07)
+        base = base.replace(batch_size=16 if context.example_count < 2000 else 32)
+        recipe, steps = _set_length(base, context, overrides, epochs=3, steps=20)
+        recipe = recipe.replace(
+            learning_rate=min(0.02, 0.015 * (steps / 90) ** -0.4),
+            frozen_fraction=0.5 if steps <= 400 else 0.25 if steps <= 2000 else 0,
+        )
     else:
-        recipe, steps = _set_length(base, context, overrides, epochs=5, steps=60)
+        recipe, steps = _set_length(base.replace(norm_rate=10, head_rate=20), context, overrides, epochs=5, steps=60)
     return _add_warmup(recipe, context, steps)
 
 

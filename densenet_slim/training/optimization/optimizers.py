@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from densenet_slim.training.config.backend_selection import ComputeConfig
-from densenet_slim.training.config.recipes import Recipe
+from densenet_slim.training.config.recipes import SHORT, Recipe
 from densenet_slim.training.optimization import muon
 from densenet_slim.training.state import ParameterGroup
 from densenet_slim.training.variables import KERNELS, NORMS
@@ -43,15 +43,15 @@ def apply_gradient(
     learning_rate *= 1 if role == KERNELS else recipe.norm_rate if role == NORMS else recipe.head_rate
     common = {"var": group.values.handle, "lr": learning_rate, "grad": gradient}
     first, second = [*(slot.handle for slot in slots), None, None][:2]
-    epsilon = recipe.opt_epsilon
+    epsilon, keeps_scale = recipe.opt_epsilon, recipe.variant == SHORT
     dtype = tf.bfloat16 if compute.dtype == tf.bfloat16 else tf.float32  # of Muon's matrix products
     if rule == "muon" and compute.name == "cpu" and dtype == tf.float32:
-        muon.apply_cpu_kernel(group, slots[0], gradient, learning_rate, recipe.momentum, recipe.has_frozen_statistics)
+        muon.apply_cpu_kernel(group, slots[0], gradient, learning_rate, recipe.momentum, keeps_scale)
     elif rule == "muon":
         velocity = slots[0] * recipe.momentum + gradient
         slots[0].assign(velocity)
         direction = gradient + recipe.momentum * velocity
-        settings = dtype, compute.jit_compile, recipe.has_frozen_statistics
+        settings = dtype, compute.jit_compile, keeps_scale
         group.values.assign(muon.compute_next_values(group, direction, learning_rate, *settings))
     elif rule == "sgd":
         ops.ResourceApplyGradientDescent(var=group.values.handle, alpha=learning_rate, delta=gradient)

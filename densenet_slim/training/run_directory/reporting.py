@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from densenet_slim.training import logger
 from densenet_slim.training.config.planning import TrainingPlan
+from densenet_slim.training.config.recipes import FITTED_HEAD
 from densenet_slim.training.run_directory.resuming import METRICS_FILENAME
 from densenet_slim.utils import files
 from densenet_slim.utils.image_size import format_image_size
@@ -36,7 +37,7 @@ def format_summary(plan: TrainingPlan) -> str:
     if plan.validation:
         lines[-1] += f"; best/ follows {plan.selection_metric}"
     length = f"{steps:,} steps ({steps / plan.steps_per_epoch:.3g} epochs)" if steps < math.inf else "no end"
-    name = f"{recipe.name}, from a fitted classifier" if recipe.fit_head else recipe.name
+    name = f"{recipe.name}, from a fitted classifier" if recipe.variant == FITTED_HEAD else recipe.name
     lines.append(f"Recipe: {name}; {recipe.optimizer} at {recipe.learning_rate:.3g}; {length}")
     parts = f" ({recipe.batch_size} x {plan.cluster.replica_count} replicas x {options.accumulation_steps} accumulated)"
     device = f"{'GPU' if plan.cluster.on_gpu else 'CPU'}, {compute.dtype.name}{', XLA' if compute.jit_compile else ''}"
