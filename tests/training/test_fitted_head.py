@@ -78,28 +78,24 @@ def test_training_only_the_classifier_takes_no_step_and_reads_no_held_out_image(
     assert model.predict(sorted(map(str, (images / "test").glob("*/0.PNG")))).labels == ["class0", "class1", "class2"]
     flag_text = (directory / "flags.txt").read_text()
     assert train_model(make_options(images, directory, **flags)) == result
-    assert (directory / "flags.txt").read_text() == flag_text and "--fit_head=true" in flag_text
+    assert (directory / "flags.txt").read_text() == flag_text
     assert [row["step"] for row in read_metrics(directory)] == [0]
 
 
 @pytest.mark.slow
-def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial_weights, tmp_path):
+@pytest.mark.parametrize("scopes", [None, "logits"])
+def test_an_interrupted_run_and_its_replay_give_identical_weights(initial_weights, tmp_path, scopes):
     images = make_images(tmp_path / "images", (8, 8, 8))
-    flags = initial_weights | {"fit_head": True, "num_epochs": 2, "validation_fraction": 0.2}
+    flags = initial_weights | {"trainable_scopes": scopes, "num_epochs": 2, "validation_fraction": 0.2}
     flags |= {"rotation_degrees": 30, "class_balance": True}
     expected = run_training(images, tmp_path / "whole", **flags)
-    assert train_model(make_options(images, tmp_path / "run", on_metrics=lambda row: True, **flags)).step == 0
-    for path in (tmp_path / "run").glob("model.ckpt-*"):  # as if it was killed after it had saved best/
-        path.unlink()
-    (tmp_path / "run" / "checkpoint").unlink()
-    train_model(make_options(images, tmp_path / "run", **flags))
-    assert_close(read_tensors(tmp_path / "run"), expected)
+    run_training(images, tmp_path / "run", max_number_of_steps=2, **flags)
+    assert_close(run_training(images, tmp_path / "run", **flags), expected)
     initial = read_tensors(initial_weights["checkpoint_path"])
     changed = {name for name in initial if name in expected and not np.array_equal(initial[name], expected[name])}
-    assert any("/block3/" in name for name in changed)
-    assert not any(part in name for name in changed for part in ("/block1/", "/moving_"))
+    assert any("/block3/" in name for name in changed) == (scopes is None)
+    assert not any("/block1/" in name for name in changed)
     flag_file = tmp_path / "run" / "flags.txt"
-    assert "--checkpoint_path=" in flag_file.read_text()
     wait_for_exit(fork_script("train_image_classifier.py", flagfile=flag_file, train_dir=tmp_path / "replay"))
     assert_close(read_tensors(tmp_path / "replay"), expected)
     unseen = make_images(tmp_path / "unseen", (2, 2, 2), seed=1)
@@ -109,39 +105,37 @@ def test_a_run_resumes_from_its_fitted_classifier_with_identical_weights(initial
 
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"trainable_scopes": "logits"}, {"class_balance": True}])
-def test_a_run_that_was_stored_without_the_setting_keeps_its_recipe(initial_weights, color_records, tmp_path, changes):
+def test_a_run_that_was_stored_without_a_variant_resumes_with_adam(initial_weights, color_records, tmp_path, changes):
     flags = initial_weights | {"num_epochs": 1} | changes
-    expected = run_training(color_records, tmp_path / "whole", fit_head=False, **flags)
-    run_training(color_records, tmp_path / "run", fit_head=False, max_number_of_steps=2, **flags)
+    expected = run_training(color_records, tmp_path / "whole", optimizer="adam", **flags)
+    run_training(color_records, tmp_path / "run", optimizer="adam", max_number_of_steps=2, **flags)
     card = json.loads((path := tmp_path / "run" / "model.ckpt-2.json").read_text())
-    for name in ("fit_head", "adjusts_logits", "frozen_fraction", "has_frozen_statistics"):
+    for name in ("variant", "frozen_fraction"):
         del card["run"]["settings"]["recipe"][name]
     path.write_text(json.dumps(card))
     assert_close(run_training(color_records, tmp_path / "run", **flags), expected)
     assert not list(tmp_path.rglob("augmented_examples.jpg"))
-    assert "--fit_head=false" in (tmp_path / "run" / "flags.txt").read_text()
+    assert "--optimizer=adam" in (tmp_path / "run" / "flags.txt").read_text()
 
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ({}, (False, "adam", 0)),
-        ({"trainable_scopes": "logits"}, (True, "adam", 0)),
-        ({"trainable_scopes": "block3,logits"}, (False, "adam", 0)),
-        ({"fit_head": True}, (True, "muon", 0.5)),
-        ({"fit_head": True, "num_epochs": 3, "batch_size": 4}, (True, "muon", 0.5)),
-        ({"fit_head": True, "num_epochs": 4}, (True, "muon", 0.25)),
-        ({"fit_head": True, "optimizer": "adam"}, (True, "adam", 0)),
+        ({}, ("short", "muon", 0.5)),
+        ({"checkpoint_exclude_scopes": None}, ("short", "muon", 0.5)),
+        ({"optimizer": "muon", "learning_rate": 0.01}, ("short", "muon", 0.5)),
+        ({"max_number_of_steps": 401}, ("short", "muon", 0.25)),
+        ({"max_number_of_steps": 2001}, ("short", "muon", 0)),
+        ({"trainable_scopes": "logits"}, ("fitted_head", "adam", 0)),
+        ({"trainable_scopes": "logits", "checkpoint_exclude_scopes": None}, (None, "adam", 0)),
+        ({"trainable_scopes": "logits", "learning_rate": 1e-3}, (None, "adam", 0)),
+        ({"optimizer": "adam"}, (None, "adam", 0)),
+        ({"learning_rate": 1e-4}, (None, "adam", 0)),
+        ({"checkpoint_exclude_scopes": "block1,logits"}, (None, "adam", 0)),
     ],
 )
 def test_the_flags_select_the_variant_of_the_recipe(initial_weights, color_records, flags, expected):
-    options = make_options(color_records, "unused", **initial_weights | flags)
+    options = make_options(color_records, "unused", recipe="finetune", **initial_weights | flags)
     source = loading.load_weights(options.checkpoint_path, LoadOptions())
     recipe = planning.create_plan(options, Cluster(), source, None).recipe
-    assert (recipe.fit_head, recipe.optimizer, recipe.frozen_fraction) == expected
-    assert recipe.has_frozen_statistics == recipe.adjusts_logits == (recipe.optimizer == "muon")
-
-
-def test_fitting_needs_restored_layers(color_records):
-    with pytest.raises(UserError, match="--fit_head needs a DenseNet whose layers are all restored"):
-        create_plan(color_records, fit_head=True)
+    assert (recipe.variant, recipe.optimizer, recipe.frozen_fraction) == expected
