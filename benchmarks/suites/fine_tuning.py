@@ -8,7 +8,7 @@ import functools
 import json
 import pathlib
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,7 @@ CASES = (
 )
 RARE_CLASS_CASE = Case("8% trucks", 500, 64)
 _SMOKE_CASE, _TRIAL_CASE = Case("Fashion-MNIST", 40, 32), Case("Food", 500, 64)
+_SLOW_CASES = CASES[0], CASES[-1]  # with one seed
 _FULL_CASES = CASES[:2]  # with every variant; the others have only the default and `_ADAM`
 _DEFAULT, _ADAM, _LONG, _TIMM = "default", "Our `--optimizer=adam`", "`--num_epochs=8`", "timm"
 _OUR_FLAGS: dict[str, dict[str, object]] = {
@@ -144,14 +145,14 @@ def compile_kernels(context: BenchmarkContext) -> None:
         run_to_completion(_create_command(context, run, tables, context.clear_directory("warm_up")))
 
 
-def select_timm_recipe(context: BenchmarkContext) -> Mapping[str, object]:
-    """Returns the recipe with the best accuracy on training images that no case trains on."""
+def select_timm_recipes(context: BenchmarkContext) -> Sequence[Mapping[str, object]]:
+    """Returns the two most accurate on training images that no case trains on. The best depends on the image size."""
     if context.smoke:
-        return _TIMM_RECIPES[0]
+        return _TIMM_RECIPES[:1]
     rows = fine_tuning_sets.prepare_tables(context, _TRIAL_CASE.name).train
     runs = [Run(_TRIAL_CASE, 0, recipe, True) for recipe in _TIMM_RECIPES]
     results = _measure_runs(context, runs, Tables(rows, rows[-1000:]))
-    return _TIMM_RECIPES[np.argmax([result.score for result in results])]
+    return [_TIMM_RECIPES[index] for index in np.argsort([-result.score for result in results])[:2]]
 
 
 def _compare_results(title: str, ours: list[Result], peer: str, theirs: list[Result], **fields: Any) -> Comparison:
@@ -182,27 +183,29 @@ def list_variants(context: BenchmarkContext, case: Case) -> dict[str, Run]:
     if case not in _FULL_CASES and not context.smoke:
         return {name: Run(case, 0, _OUR_FLAGS[name]) for name in (_DEFAULT, _ADAM)}
     ours = {name: Run(case, 0, flags) for name, flags in _OUR_FLAGS.items()}
-    return ours | {_TIMM: Run(case, 0, select_timm_recipe(context), True)}
+    return ours | {f"{_TIMM} {i}": Run(case, 0, recipe, True) for i, recipe in enumerate(select_timm_recipes(context))}
 
 
 def _compare_with_timm(case: Case, results: Mapping[str, list[Result]]) -> Comparison:
-    """Compares timm with our shortest run that reaches its score, or else with our default."""
+    """Compares timm's best score and shortest time with our shortest run that reaches it, or else with our default."""
+    seconds, scores = zip(*(runs[0] for name, runs in results.items() if name not in _OUR_FLAGS), strict=True)
+    best = Result(min(seconds), max(scores))
     first = {name: results[name][0] for name in _OUR_FLAGS}
-    matching_names = [name for name in first if first[name].score >= results[_TIMM][0].score]
+    matching_names = [name for name in first if first[name].score >= best.score]
     name = min(matching_names, key=first.__getitem__, default=_DEFAULT)
     is_headline = bool(matching_names) and case == CASES[0]
     title = f"Fine-tune on {case}, {name}" if is_headline else f"{case}, {name}"
-    return _compare_results(title, results[name], _TIMM, results[_TIMM], is_headline=is_headline)
+    return _compare_results(title, results[name], _TIMM, [best], is_headline=is_headline)
 
 
 def measure_fine_tuning(context: BenchmarkContext) -> Iterator[Comparison]:
     inputs.prepare_weights(context)
     compile_kernels(context)
     for case in [_SMOKE_CASE] if context.smoke else [*CASES, RARE_CLASS_CASE]:
-        seed_count = 1 if context.smoke or case == CASES[0] else context.seed_count
+        seed_count = 1 if context.smoke or case in _SLOW_CASES else context.seed_count
         results = measure_case(context, case, list_variants(context, case), seed_count)
-        for name in (name for name in results if name not in (_ADAM, _TIMM)):
+        for name in (name for name in results if name in _OUR_FLAGS.keys() - {_ADAM}):
             title = f"{case}, {'`--class_balance`' if case == RARE_CLASS_CASE else name}"
             yield _compare_results(title, results[name], _ADAM, results[_ADAM])
-        if _TIMM in results:
+        if results.keys() - _OUR_FLAGS.keys():
             yield _compare_with_timm(case, results)
