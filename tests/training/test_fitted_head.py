@@ -14,7 +14,6 @@ from densenet_slim.training.config import planning
 from densenet_slim.training.distribution import Cluster
 from densenet_slim.training.trainer import train_model
 from densenet_slim.training.variables import create_random_weights
-from densenet_slim.utils.errors import UserError
 from tests.helpers.data import private_cache  # noqa: F401
 from tests.helpers.training import (
     assert_close,

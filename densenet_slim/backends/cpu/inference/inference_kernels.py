@@ -5,6 +5,7 @@ pixels through tables of offsets, so padding, strides and concatenation move no 
 pixel's last channel if necessary: those lanes are multiplied by zero weights, or are not stored.
 """
 
+import os
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,7 +36,8 @@ from densenet_slim.backends.cpu.winograd_matrices import F2_INPUT, F2_OUTPUT, F4
 
 Pointer: TypeAlias = Any  # to the first element of an array
 
-_MAX_SPIN_COUNT = 1 << 13  # 0.2 to 0.4 ms. After a longer wait, the awaited thread has probably been preempted
+_PAUSE_COUNT = 256  # about 10 microseconds, after which a waiting thread offers its core to others
+_MAX_SPIN_COUNT = 1024
 
 _load_counter = simd.define_intrinsic(
     lambda builder, counters, index: builder.load_atomic(builder.gep(counters, [index]), "acquire", 8), types.int64
@@ -51,6 +53,8 @@ _compare_and_swap = simd.define_intrinsic(
     types.boolean,
 )
 _pause = simd.define_intrinsic(lambda builder: simd.emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType()) and None)
+_YIELD_FUNCTION = "SwitchToThread" if os.name == "nt" else "sched_yield"
+_yield_core = simd.define_intrinsic(lambda builder: simd.emit_call(builder, _YIELD_FUNCTION, ir.IntType(32)) and None)
 _advance_pointer = simd.define_intrinsic(
     lambda builder, pointer, count: builder.gep(pointer, [count]), types.CPointer(types.int64)
 )
@@ -188,10 +192,13 @@ def _run_pool(job: Any, tables: Pointer, constants: Pointer, memory: Pointer) ->
 @compile_inline
 def _wait_for_jobs(counters: Pointer, job_count: int) -> bool:
     """Returns whether `job_count` jobs have finished within _MAX_SPIN_COUNT checks."""
-    for _ in range(_MAX_SPIN_COUNT):
+    for spin_count in range(_MAX_SPIN_COUNT):
         if _load_counter(counters, FINISHED) >= job_count:
             return True
-        _pause()
+        if spin_count < _PAUSE_COUNT:
+            _pause()
+        else:
+            _yield_core()
     return False
 
 
