@@ -58,12 +58,12 @@ RARE_CLASS_CASE = Case("8% trucks", 500, 64)
 _SMOKE_CASE, _TRIAL_CASE = Case("Fashion-MNIST", 40, 32), Case("Food", 500, 64)
 _SLOW_CASES = CASES[0], CASES[-1]  # with one seed
 _FULL_CASES = CASES[:2]  # with every variant; the others have only the default and `_ADAM`
-_DEFAULT, _ADAM, _LONG, _TIMM = "default", "Our `--optimizer=adam`", "`--num_epochs=8`", "timm"
+_DEFAULT, _ADAM, _TIMM = "default", "Our `--optimizer=adam`", "timm"
 _OUR_FLAGS: dict[str, dict[str, object]] = {
     _DEFAULT: {},
     _ADAM: {"optimizer": "adam"},  # version 0.4.0's default
     "classifier only": {"trainable_scopes": "logits"},
-    _LONG: {"num_epochs": 8},
+    "`--num_epochs=8`": {"num_epochs": 8},
 }
 _TIMM_LENGTH = {"epochs": 5, "min_steps": 30}
 _TIMM_RECIPES = [
@@ -86,12 +86,9 @@ def _predict_probabilities(train_dir: pathlib.Path, rows: list[Row]) -> np.ndarr
 
 @functools.cache
 def _select_timm_layout(context: BenchmarkContext, size: int) -> str:
-    """Returns the faster eager setting. Compiling would take longer than it saves in a run of this length."""
+    """Returns the name of PyTorch's faster eager setting at the image size `size`."""
     case = training.SMOKE_CASE if context.smoke else training.Case("densenet121", size, 8)
-    print(
-        f"timm at {size} px: {(name := training.select_fastest_torch_setting(context, case, training.EAGER_SETTINGS))}"
-    )
-    return name
+    return training.select_fastest_torch_setting(context, case, training.EAGER_SETTINGS)
 
 
 def _create_command(context: BenchmarkContext, run: Run, tables: Tables, directory: pathlib.Path) -> Command:

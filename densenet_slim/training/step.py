@@ -127,14 +127,11 @@ def _compute_gradients(
     weights = state.split_weights(vectors, compute.backend)
     outputs = functional.apply(plan.card.spec, weights, images, mode, seed, plan.card.num_classes)
 
-    def compute_losses(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        return plan.card.task.compute_losses(logits, labels, recipe.label_smoothing, plan.class_weights)
-
     def compute_loss(logits: tf.Tensor) -> tf.Tensor:
-        labels = batch["labels"]
-        example_losses = compute_losses(logits, labels)
+        task, labels = plan.card.task, batch["labels"]
+        example_losses = task.compute_losses(logits, labels, recipe.label_smoothing, plan.class_weights)
         if partner_fraction is not None:
-            partner_losses = compute_losses(logits, labels[::-1])
+            partner_losses = task.compute_losses(logits, labels[::-1], recipe.label_smoothing, plan.class_weights)
             example_losses += (partner_losses - example_losses) * partner_fraction[:, 0]
         return tf.reduce_mean(example_losses) / plan.unmasked_fraction
 

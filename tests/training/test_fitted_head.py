@@ -88,7 +88,13 @@ def test_an_interrupted_run_and_its_replay_give_identical_weights(initial_weight
     flags = initial_weights | {"trainable_scopes": scopes, "num_epochs": 2, "validation_fraction": 0.2}
     flags |= {"rotation_degrees": 30, "class_balance": True}
     expected = run_training(images, tmp_path / "whole", **flags)
-    run_training(images, tmp_path / "run", max_number_of_steps=2, **flags)
+    if scopes:
+        assert train_model(make_options(images, tmp_path / "run", on_metrics=lambda row: True, **flags)).step == 0
+        for path in (tmp_path / "run").glob("model.ckpt-*"):  # as if it was killed after it had saved best/
+            path.unlink()
+        (tmp_path / "run" / "checkpoint").unlink()
+    else:
+        run_training(images, tmp_path / "run", max_number_of_steps=2, **flags)
     assert_close(run_training(images, tmp_path / "run", **flags), expected)
     initial = read_tensors(initial_weights["checkpoint_path"])
     changed = {name for name in initial if name in expected and not np.array_equal(initial[name], expected[name])}

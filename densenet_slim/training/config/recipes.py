@@ -144,7 +144,7 @@ def _create_finetune_recipe(context: RecipeContext, overrides: Mapping[str, Any]
     if context.variant == FITTED_HEAD:
         recipe, steps = _set_length(base, context, overrides, epochs=0, steps=0)
     elif context.variant == SHORT:
-        # With few images, a classifier that learns faster than the kernels overfits before the features adapt.
+        # A `head_rate` several times as high lost accuracy on held-out photos.
         base = base.replace(optimizer="muon", momentum=0.8, norm_rate=0.1, head_rate=0.07)
         base = base.replace(batch_size=16 if context.example_count < 2000 else 32)
         recipe, steps = _set_length(base, context, overrides, epochs=3, steps=20)

@@ -98,7 +98,7 @@ def _list_flags(plan: TrainingPlan) -> list[str]:
     options = plan.options
     values = options.get_changed_values() | options.encode() | {"recipe": plan.recipe.name, "seed": options.seed}
     values |= {"train_dir": None, "checkpoint_path": plan.initial_weights.pinned_path if plan.initial_weights else None}
-    if plan.recipe.name == "finetune" and not plan.recipe.variant:  # which a resumed run's command need not select
+    if plan.recipe.name == "finetune" and not plan.recipe.variant:  # or a replay could select a variant
         values["optimizer"] = plan.recipe.optimizer
     values["dataset_dir"] = options.dataset_dir and files.make_absolute(options.dataset_dir)
     values["train_image_size"] = options.train_image_size and format_image_size(options.train_image_size)
