@@ -86,7 +86,7 @@ def select_recipe(
         recipe = recipe.replace(label_smoothing=0)
     if not isinstance(spec, DenseNetSpec):
         _reject_densenet_options(options, recipe, spec.name)
-    elif not frozen_names:
+    elif not scopes.split_scopes(options.trainable_scopes):
         frozen_names = scopes.select_first_blocks(
             list(variables.shapes), int(recipe.frozen_fraction * len(spec.blocks))
         )

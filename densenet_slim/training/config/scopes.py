@@ -8,14 +8,20 @@ from densenet_slim.checkpoints.storage import GLOBAL_STEP
 from densenet_slim.utils.errors import UserError
 
 
-def _match_scopes(names: list[str], flag: str, scope_list: str, matches: Callable[[str, str], object]) -> set[str]:
+def split_scopes(scope_list: str | None) -> list[str]:
+    return [scope for item in (scope_list or "").split(",") if (scope := item.strip())]
+
+
+def _match_scopes(
+    names: list[str], flag: str, scope_list: str | None, matches: Callable[[str, str], object]
+) -> set[str]:
     """Returns the `names` that match `scope_list`. A scope may omit the root, and a DenseNet's may use pudae's
     names.
     """
     root, selected = names[0].partition("/")[0], set()
     is_densenet = any("/last_batch_norm_relu/" in name for name in names)
     pudae_names = {name: convert_to_pudae_name(name) if is_densenet else name for name in names}
-    for scope in filter(None, map(str.strip, scope_list.split(","))):
+    for scope in split_scopes(scope_list):
         spellings = [scope, f"{root}/{scope}"]
         if is_densenet:
             spellings += [convert_pudae_name(spelling.replace("/Logits", "/logits")) for spelling in spellings]
@@ -40,7 +46,7 @@ def select_excluded_variables(names: list[str], scope_list: str | None) -> set[s
     Raises:
         UserError: If a prefix matches no variable.
     """
-    return _match_scopes(names, "checkpoint_exclude_scopes", scope_list or "", lambda scope, x: x.startswith(scope))
+    return _match_scopes(names, "checkpoint_exclude_scopes", scope_list, lambda scope, x: x.startswith(scope))
 
 
 def select_first_blocks(names: list[str], block_count: int) -> frozenset[str]:
@@ -57,7 +63,7 @@ def select_frozen_variables(names: list[str], scope_list: str | None) -> frozens
     Raises:
         UserError: If an expression is invalid or matches no variable.
     """
-    if not scope_list or not scope_list.strip(", "):
+    if not split_scopes(scope_list):
         return frozenset()
     parameter_names = [name for name in names if "/moving_" not in name]
     trainable = _match_scopes(parameter_names, "trainable_scopes", scope_list, re.match)
