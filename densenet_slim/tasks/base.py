@@ -97,7 +97,7 @@ class Task(abc.ABC):
 
     name: ClassVar[str]  # the value of --label_mode
     title: ClassVar[str]  # for messages
-    output_noun: ClassVar[str] = "classes"
+    output_nouns: ClassVar[tuple[str, str]] = "class", "classes"
     activation: ClassVar[Literal["softmax", "sigmoid", None]]
     label_key: ClassVar[str]  # of a record
     label_dtype: ClassVar[type[np.generic]]
@@ -216,7 +216,7 @@ class Task(abc.ABC):
         raise UserError(f"{flag} needs two classes or multi-label data, but the data has {self.describe_outputs()}")
 
     def describe_outputs(self) -> str:
-        return f"{len(self.class_names):,} {self.output_noun}"
+        return f"{len(self.class_names):,} {self.output_nouns[len(self.class_names) != 1]}"
 
     def compute_class_weights(self, labels: np.ndarray) -> np.ndarray:
         """Returns the `weights` of `compute_losses` that give each class of `labels` the same total weight.

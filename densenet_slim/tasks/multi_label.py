@@ -51,7 +51,8 @@ class MultiLabelTask(ClassificationTask):
 
     is_exhaustive: bool = False
 
-    name, title, activation, output_noun = "multi", "multi-label", "sigmoid", "labels (multi-label)"
+    name, title, activation = "multi", "multi-label", "sigmoid"
+    output_nouns = "label (multi-label)", "labels (multi-label)"
     label_key, label_dtype = "image/class/multi_label", np.int8
     selection_metrics = {"auroc": 1, "average_precision": 1}
     prediction_fields = ("class_id", "label", "probability", "present")

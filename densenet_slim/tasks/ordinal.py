@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class OrdinalTask(SingleLabelTask):
     """It trains and predicts as a single-label task, and its metrics weigh a mistake by the grades' distance."""
 
-    name, title, output_noun = "ordinal", "ordinal", "grades"
+    name, title, output_nouns = "ordinal", "ordinal", ("grade", "grades")
     selection_metrics = {"quadratic_kappa": 1, "mean_absolute_error": -1, **SingleLabelTask.selection_metrics}
     summary_tags = {**SingleLabelTask.summary_tags, "quadratic_kappa": "eval/QuadraticKappa"}
 

@@ -32,7 +32,8 @@ class RegressionTask(Task):
 
     target_scales: tuple[tuple[float, float], ...] | None = None
 
-    name, title, activation, output_noun = "regression", "regression", None, "targets (regression)"
+    name, title, activation = "regression", "regression", None
+    output_nouns = "target (regression)", "targets (regression)"
     label_key, label_dtype, has_classes = "image/class/values", np.float32, False
     selection_metrics = {"mean_absolute_error": -1, "root_mean_squared_error": -1, "r2": 1}
     prediction_fields = ("class_id", "label", "value")
