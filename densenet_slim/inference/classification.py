@@ -43,7 +43,7 @@ def classify_images(options: ClassifyOptions, arguments: Sequence[str]) -> None:
         if options.embeddings_file:
             add_embeddings = stack.enter_context(_collect_embeddings(predictor, options.embeddings_file, guard))
         write_prediction = output_writers.create_writer(options.format, file, task)
-        batches = predict_files(predictor, paths, options.batch_size)
+        batches = predict_files(predictor, paths, options.batch_size, bool(overlays or add_embeddings))
         batch_count = -(-len(paths) // options.batch_size)
         for batch in batches if file.isatty() else progress.show_progress(batches, batch_count, "classifying", "batch"):
             errors += batch.errors
@@ -85,8 +85,9 @@ def _collect_embeddings(predictor: Predictor, path: str, guard: OutputGuard) -> 
     paths, parts = list[str](), [predictor.compute_embeddings(stack_images([], predictor.card.transform))]
 
     def add_batch(batch: Batch) -> None:
+        assert batch.features is not None
         paths.extend(batch.paths)
-        parts.append(predictor.compute_embeddings(batch.pixels))
+        parts.append(batch.features.mean((1, 2)))
 
     with _open_output(path, guard, is_binary=True) as file:
         yield add_batch

@@ -44,8 +44,8 @@ def select_classes(predictor: Predictor, logits: np.ndarray, class_name: str | N
     return [[names.index(class_name)]] * len(logits)
 
 
-def compute_heat_maps(predictor: Predictor, pixels: np.ndarray, classes: Sequence[Sequence[int]]) -> list[np.ndarray]:
-    """Returns, for each image in `pixels`, maps [len(classes[i]), height, width], each scaled to 0..1.
+def compute_heat_maps(predictor: Predictor, features: np.ndarray, classes: Sequence[Sequence[int]]) -> list[np.ndarray]:
+    """Returns, for each image's last feature maps, heat maps [len(classes[i]), height, width], each scaled to 0..1.
 
     An ensemble's map is that of the mean of its members' calibrated logits.
 
@@ -53,7 +53,6 @@ def compute_heat_maps(predictor: Predictor, pixels: np.ndarray, classes: Sequenc
         UserError: If `predictor` is not a DenseNet checkpoint.
     """
     check_available(predictor)
-    assert predictor.compute_features
     checkpoints = [member.checkpoint for member in predictor.members or [predictor] if member.checkpoint]
     kernel = np.concatenate(
         [
@@ -62,8 +61,8 @@ def compute_heat_maps(predictor: Predictor, pixels: np.ndarray, classes: Sequenc
         ]
     )
     maps = []
-    for features, class_ids in zip(predictor.compute_features(pixels), classes, strict=True):
-        activations = np.maximum(np.einsum("hwf,fk->khw", features, kernel[:, list(class_ids)]), 0)
+    for image_features, class_ids in zip(features, classes, strict=True):
+        activations = np.maximum(np.einsum("hwf,fk->khw", image_features, kernel[:, list(class_ids)]), 0)
         maps.append(activations / np.maximum(activations.max((1, 2), keepdims=True), np.finfo(np.float32).tiny))
     return maps
 

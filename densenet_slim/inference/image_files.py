@@ -24,13 +24,19 @@ class Batch(NamedTuple):
     paths: list[str]
     pixels: np.ndarray  # uint8 [N, height, width, channels]
     logits: np.ndarray  # [N, classes]
+    features: np.ndarray | None  # the last feature maps, if they were requested
     errors: list[str]
 
 
-def predict_files(predictor: Predictor, paths: Iterable[str], batch_size: int) -> Iterator[Batch]:
+def predict_files(
+    predictor: Predictor, paths: Iterable[str], batch_size: int, with_features: bool = False
+) -> Iterator[Batch]:
     """Yields the logits of `paths` in order, `batch_size` files at a time."""
     for readable_paths, pixels, errors in read_batches(predictor.card, paths, batch_size, predictor.resample):
-        yield Batch(readable_paths, pixels, predictor.compute_logits(pixels), errors)
+        logits, features = (
+            predictor.compute_outputs(pixels) if with_features else (predictor.compute_logits(pixels), None)
+        )
+        yield Batch(readable_paths, pixels, logits, features, errors)
 
 
 def read_batches(

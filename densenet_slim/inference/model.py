@@ -79,12 +79,13 @@ class Model:
             UserError: If an image cannot be read, the class is unknown, or the model is not a DenseNet's checkpoint.
         """
         predictor, shape = self._predictor, self._predictor.card.transform.shape
+        grad_cam.check_available(predictor)
 
         def compute_maps(pixels: np.ndarray) -> np.ndarray:
-            logits = predictor.compute_logits(pixels) if class_name is None else pixels
+            logits, features = predictor.compute_outputs(pixels)
             classes = [class_ids[:1] for class_ids in grad_cam.select_classes(predictor, logits, class_name)]
             maps = [
-                grad_cam.resize_map(each[0], shape) for each in grad_cam.compute_heat_maps(predictor, pixels, classes)
+                grad_cam.resize_map(each[0], shape) for each in grad_cam.compute_heat_maps(predictor, features, classes)
             ]
             return np.array(maps, np.float32).reshape(-1, *shape)
 

@@ -64,8 +64,9 @@ class OverlayWriter:
 
     def write_batch(self, batch: Batch) -> None:
         """Writes the overlays of `batch`, in place of its images' earlier ones, which may be for other classes."""
+        assert batch.features is not None
         classes = grad_cam.select_classes(self._predictor, batch.logits, self._class_name)
-        heat_maps = grad_cam.compute_heat_maps(self._predictor, batch.pixels, classes)
+        heat_maps = grad_cam.compute_heat_maps(self._predictor, batch.features, classes)
         for path, pixels, class_ids, image_maps in zip(batch.paths, batch.pixels, classes, heat_maps, strict=True):
             stem = os.path.join(self._directory, os.path.relpath(path, self._root))
             os.makedirs(os.path.dirname(stem), exist_ok=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +32,21 @@ class Predictor:
     compute_features: BatchFunction | None = None  # [N, height, width, channels]; None for an exported file
     members: tuple["Predictor", ...] = ()  # an ensemble's folds, by number
     resample: array_resizing.Resampler = array_resizing.resample_columns  # compiled where the CPU kernels are loaded
+    classify_features: BatchFunction | None = None  # takes the result of `compute_features`, and returns the logits
 
     def compute_embeddings(self, pixels: np.ndarray) -> np.ndarray:
         """Returns the classifier's input, float32 [N, channels]. Raises UserError for an export."""
+        return self._get_feature_function()(pixels).mean((1, 2))
+
+    def compute_outputs(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the logits and the last feature maps. Raises UserError for an export."""
+        features = self._get_feature_function()(pixels)
+        return self.classify_features(features) if self.classify_features else self.compute_logits(pixels), features
+
+    def _get_feature_function(self) -> BatchFunction:
         if not self.compute_features:
             raise UserError(f"{self.source} is an export, which has no features; embed needs the checkpoint")
-        return self.compute_features(pixels).mean((1, 2))
+        return self.compute_features
 
 
 def open_predictor(options: PredictOptions) -> Predictor:
@@ -88,14 +98,15 @@ def create_predictor(
     """
     on_gpu, is_densenet = _uses_gpu(backend), isinstance(checkpoint.card.spec, DenseNetSpec)
     precision = hardware.resolve_precision(precision, on_gpu)
-    resample: array_resizing.Resampler = array_resizing.resample_columns
+    cpu_fields: dict[str, Any] = {}
     if _can_use_cpu_kernels(precision, backend) and topology.is_foldable(checkpoint.card.spec):
         network = (
             inference_program.load_program(checkpoint, precision) if is_cached else folding.fold_checkpoint(checkpoint)
         )
         executor = CpuExecutor(network, precision)
         functions: tuple[BatchFunction, BatchFunction] = executor.logits, executor.features
-        resample = functools.partial(inference_executor.resample_columns, precision)
+        cpu_fields["resample"] = functools.partial(inference_executor.resample_columns, precision)
+        cpu_fields["classify_features"] = executor.classify_features
     elif backend == "cpu":
         raise UserError("--backend=cpu needs a DenseNet, and float32 with AVX2 or bfloat16 with AVX-512 BF16")
     elif backend == "cuda" and not (on_gpu and is_densenet):
@@ -108,7 +119,7 @@ def create_predictor(
         functions = guard(functions[0]), guard(functions[1])
     shape = checkpoint.card.transform.input_shape
     compute_logits, compute_features = (_with_shape_check(shape, function) for function in functions)
-    return Predictor(checkpoint.card, checkpoint.source, compute_logits, checkpoint, compute_features, (), resample)
+    return Predictor(checkpoint.card, checkpoint.source, compute_logits, checkpoint, compute_features, **cpu_fields)
 
 
 def _uses_gpu(backend: str) -> bool:

@@ -53,6 +53,6 @@ def test_grad_cam_finds_a_planted_photo(case):
     index = next(index for index, path in enumerate(paths) if "lorikeet" in path)
     pixels = np.full((1, 224, 224, 3), 128, np.uint8)
     pixels[0, :96, 128:] = Image.open(paths[index]).resize((96, 96))
-    ((heat,),) = grad_cam.compute_heat_maps(predictor, pixels, [[logits[index].argmax()]])
+    ((heat,),) = grad_cam.compute_heat_maps(predictor, predictor.compute_features(pixels), [[logits[index].argmax()]])
     row, column = np.unravel_index(heat.argmax(), heat.shape)
     assert row < 3 and column >= 4

@@ -119,7 +119,10 @@ def test_classify_writes_an_ensembles_embeddings_and_heat_maps(models, logits, p
 def test_identical_folds_have_the_heat_map_of_one(models):
     save_folds([models[0]] * 2)
     predictor = open_predictor(PredictOptions("folds"))
-    maps = [grad_cam.compute_heat_maps(each, PIXELS[:1], [[0, 1]]) for each in (predictor, predictor.members[0])]
+    maps = [
+        grad_cam.compute_heat_maps(x, x.compute_features(PIXELS[:1]), [[0, 1]])
+        for x in (predictor, predictor.members[0])
+    ]
     assert np.max(maps) == 1
     np.testing.assert_allclose(*maps, atol=1e-5)
 

@@ -26,7 +26,8 @@ def test_the_map_equals_the_one_from_gradients():
         maps = tf.nn.relu(tf.einsum("hwf,kf->khw", features[0], tf.stack(weights)))
         return tf.math.divide_no_nan(maps, tf.reduce_max(maps, [1, 2], keepdims=True))
 
-    (maps,) = grad_cam.compute_heat_maps(create_predictor(model), pixels, [classes])
+    predictor = create_predictor(model)
+    (maps,) = grad_cam.compute_heat_maps(predictor, predictor.compute_features(pixels), [classes])
     assert maps.max() == 1
     np.testing.assert_allclose(maps, compute_from_gradients(), atol=1e-4)
 
@@ -47,10 +48,8 @@ def test_each_heat_map_peaks_on_the_patch_of_its_class():
     kernel = np.linalg.pinv(means[:2] - means[2])[None, None]
     predictor = create_predictor(dataclasses.replace(model, weights=model.weights | {"tiny/logits/weights": kernel}))
     for corners in [((2, 20), (20, 4)), ((22, 10), (4, 6))]:
-        pixels = make_scene(*corners)
-        for heat_map, corner in zip(
-            grad_cam.compute_heat_maps(predictor, pixels[None], [[0, 1]])[0], corners, strict=True
-        ):
+        features = predictor.compute_features(make_scene(*corners)[None])
+        for heat_map, corner in zip(grad_cam.compute_heat_maps(predictor, features, [[0, 1]])[0], corners, strict=True):
             peak = 2 * np.array(np.unravel_index(heat_map.argmax(), heat_map.shape))
             assert np.all((peak >= corner) & (peak < np.add(corner, 8)))
 
@@ -66,4 +65,15 @@ def test_the_overlay_is_red_at_one_and_transparent_at_zero():
 def test_an_export_is_refused():
     export = dataclasses.replace(create_predictor(make_model()), checkpoint=None, compute_features=None)
     with pytest.raises(UserError, match="needs the checkpoint"):
-        grad_cam.compute_heat_maps(export, np.array([make_image(0)]), [[0]])
+        grad_cam.check_available(export)
+
+
+@pytest.mark.parametrize("backend", ["auto", "tensorflow"])
+@pytest.mark.parametrize("image_count", [0, 1, 19])
+def test_logits_do_not_depend_on_whether_features_are_requested(backend, image_count):
+    predictor = create_predictor(make_model(), backend=backend)
+    shape = image_count, *predictor.card.transform.input_shape
+    pixels = np.random.default_rng(image_count).integers(0, 256, shape, np.uint8)
+    logits, features = predictor.compute_outputs(pixels)
+    np.testing.assert_array_equal(logits, predictor.compute_logits(pixels), strict=True)
+    np.testing.assert_array_equal(features, predictor.compute_features(pixels), strict=True)

@@ -85,7 +85,10 @@ def _describe_mistakes(
         if grad_cam.is_available(predictor):
             is_member_used = member_mask[:, mistake.image_index]
             model = predictor if is_member_used.all() else predictor.members[int(is_member_used.argmax())]
-            ((heat_map,),) = grad_cam.compute_heat_maps(model, pixels[None], [[mistake.class_id]])
+            assert model.compute_features
+            ((heat_map,),) = grad_cam.compute_heat_maps(
+                model, model.compute_features(pixels[None]), [[mistake.class_id]]
+            )
             overlay = grad_cam.draw_overlay(pixels, heat_map) if heat_map.any() else None
         yield mistake._asdict() | {
             "path": examples.names[mistake.image_index],

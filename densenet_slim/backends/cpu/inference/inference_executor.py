@@ -53,15 +53,15 @@ class CpuExecutor:
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
         """Returns float32 [N, classes] for `pixels` of [N, height, width, channels]."""
-        return self._run_batch(pixels, self._program.class_biases.shape, self._classify_features)
+        return self._run_batch(pixels, self._program.class_biases.shape, self.classify_features)
 
     def features(self, pixels: np.ndarray) -> np.ndarray:
         """Returns the last feature maps, float32 [N, rows, columns, channels]."""
         region = self._program.output
         return self._run_batch(pixels, (region.height, region.width, region.channel_count), np.asarray)
 
-    def _classify_features(self, maps: np.ndarray) -> np.ndarray:
-        """Uses einsum, because the threads of a BLAS product would compete with the other images."""
+    def classify_features(self, maps: np.ndarray) -> np.ndarray:
+        """Returns the logits of `features`' result. It avoids BLAS, whose threads would compete with other images."""
         return np.einsum("nc,kc->nk", maps.mean((1, 2)), self._program.class_weights) + self._program.class_biases
 
     def _run_batch(
