@@ -57,6 +57,5 @@ def measure_from_scratch(context: BenchmarkContext) -> Iterator[Comparison]:
             [peer.steps[-1].seconds],
             f"{setting}, learning rate {recipe['learning_rate']:g}",
             accuracies=(accuracy, peer_accuracy),
-            is_headline=True,
         )
         return

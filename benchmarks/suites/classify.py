@@ -81,7 +81,7 @@ def _compare_processes(
             peer.runtime,
             theirs,
             peer.describe_setting(),
-            is_headline=source == _HUB,
+            is_headline=source == _HUB and repeat_count > 1,
         )
         for source, ours in zip(sources, columns, strict=False)
         for peer, theirs in zip(peers, columns[len(sources) :], strict=True)

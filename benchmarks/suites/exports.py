@@ -45,5 +45,4 @@ def measure_exports(context: BenchmarkContext) -> Iterator[Comparison]:
                 rates[precision, suffix],
                 f"timm's {peer_precision} export",
                 rates[peer_precision, "timm"],
-                is_headline=suffix == "onnx",
             )

@@ -31,7 +31,7 @@ def _measure_first_steps(context: BenchmarkContext, case: training.Case, is_last
     values, import_values, *all_peer_values = zip(*repeats, strict=True)
     for setting, peer_values in zip(peers, all_peer_values, strict=True):
         comparison = Comparison(f"First training step, {case.model}", SECONDS, values, "PyTorch", peer_values, setting)
-        yield dataclasses.replace(comparison, is_headline=is_last_case)
+        yield comparison
         sums = list(map(sum, zip(peer_values, import_values, strict=True)))
         yield dataclasses.replace(comparison, peer="Importing TensorFlow plus PyTorch", peer_values=sums)
     if is_last_case:
