@@ -82,7 +82,11 @@ class Model:
         grad_cam.check_available(predictor)
 
         def compute_maps(pixels: np.ndarray) -> np.ndarray:
-            logits, features = predictor.compute_outputs(pixels)
+            assert predictor.compute_features
+            if class_name is None:
+                logits, features = predictor.compute_outputs(pixels)
+            else:  # only the number of rows of `logits` is read
+                logits, features = pixels, predictor.compute_features(pixels)
             classes = [class_ids[:1] for class_ids in grad_cam.select_classes(predictor, logits, class_name)]
             maps = [
                 grad_cam.resize_map(each[0], shape) for each in grad_cam.compute_heat_maps(predictor, features, classes)
