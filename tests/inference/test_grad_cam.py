@@ -65,7 +65,7 @@ def test_the_overlay_is_red_at_one_and_transparent_at_zero():
 def test_an_export_is_refused():
     export = dataclasses.replace(create_predictor(make_model()), checkpoint=None, compute_features=None)
     with pytest.raises(UserError, match="needs the checkpoint"):
-        grad_cam.check_available(export)
+        grad_cam.compute_heat_maps(export, np.zeros((1, 1, 1, 1), np.float32), [[0]])
 
 
 @pytest.mark.parametrize("backend", ["auto", "tensorflow"])

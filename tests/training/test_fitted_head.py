@@ -147,11 +147,11 @@ def test_the_flags_select_the_variant_of_the_recipe(initial_weights, color_recor
 
 
 @pytest.mark.parametrize(
-    ("scopes", "is_stem_frozen"),
+    ("scopes", "has_frozen_variables"),
     [(None, True), (" , ", True), (".*", False), ("conv1,block,transition,last_batch_norm_relu,logits", False)],
 )
-def test_scopes_that_match_every_variable_freeze_none(initial_weights, color_records, scopes, is_stem_frozen):
+def test_scopes_that_match_every_variable_freeze_none(initial_weights, color_records, scopes, has_frozen_variables):
     options = make_options(color_records, "unused", recipe="finetune", trainable_scopes=scopes, **initial_weights)
     plan = planning.create_plan(options, Cluster(), loading.load_weights(options.checkpoint_path, LoadOptions()), None)
     assert plan.recipe.optimizer == "muon"
-    assert bool(plan.frozen_names) == is_stem_frozen
+    assert bool(plan.frozen_names) == has_frozen_variables

@@ -11,6 +11,7 @@ from densenet_slim.training import logger
 from densenet_slim.training.config import recipes
 from densenet_slim.training.config.options import OPTIMIZERS, TrainOptions
 from densenet_slim.training.config.planning import TrainingPlan
+from densenet_slim.training.config.scopes import split_scopes
 from densenet_slim.training.optimization import optimizers
 from densenet_slim.training.run_directory.resuming import RestoredCheckpoint
 from densenet_slim.training.variables import KERNELS
@@ -96,9 +97,7 @@ def _describe_run(card: ModelCard, settings: dict[str, Any]) -> dict[str, object
         "--precision": settings["precision"],
     }
     stored = {name: field.metadata.get("base", field.default) for name, field in _FLAGS.items()} | settings | recipe
-    stored["trainable_scopes"] = (
-        ",".join(sorted(filter(None, map(str.strip, (stored["trainable_scopes"] or "").split(","))))) or None
-    )
+    stored["trainable_scopes"] = ",".join(sorted(split_scopes(stored["trainable_scopes"]))) or None
     description |= {f"--{name}": stored[name] for name in [*_FLAGS, *recipe] if name != "num_epochs"}
     description |= {f"preprocessing {key}": value for key, value in vars(card.transform).items() if key != "size"}
     for key, value in settings["augmentation"].items():
